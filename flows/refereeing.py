@@ -3,8 +3,8 @@
 import asyncio
 import itertools
 import json
-from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from pydantic import TypeAdapter
@@ -74,19 +74,24 @@ class Office:
 
     async def referee(self, submission: Submission) -> tuple[RefereeReport, str]:
         """The report and the checked text. Bad input raises; a failed call gives an unfinished report."""
-        problem, path = submission.problem, self._folder.journal(submission.problem.stem)
         typeset = await self._typeset(submission)
-        if not path.exists():
-            Journal.create(path, Opening(problem=problem, strategy="review", at=self._world.clock.now()))
-        with owning(self._folder, problem.stem) as store:
-            desk = self._desk(problem, store)
+        with self.desk_for(submission.problem) as desk:
             purpose = Purpose.PARTIAL if submission.partial else Purpose.SOLUTION
             lineage, fault = _lineage(desk, sha256(typeset.tex), purpose), ""
             if desk.journal.find(Ruling, f"{lineage}/gate/ruling") is None:
-                await self._require_endpoints()
+                await self.require_endpoints()
                 fault = await _hear(desk, lineage, typeset, purpose)
             screening = [attempt for _, attempt in _attempts(self._folder, screening_only=True)]
             return _report(desk, lineage, typeset, purpose, fault, screening), typeset.tex
+
+    @contextmanager
+    def desk_for(self, problem: Problem) -> Iterator[Desk]:
+        """For journaled steps on a problem, whose journal is made if it is new. One holder at a time."""
+        path = self._folder.journal(problem.stem)
+        if not path.exists():
+            Journal.create(path, Opening(problem=problem, strategy="review", at=self._world.clock.now()))
+        with owning(self._folder, problem.stem) as store:
+            yield self._desk(problem, store)
 
     async def _typeset(self, submission: Submission) -> Typeset:
         compiler = self._world.compiler
@@ -114,7 +119,7 @@ class Office:
             desk, exporter=_NoExport(problem, recorder.standing, store, world.compiler, policy, False)
         )
 
-    async def _require_endpoints(self) -> None:
+    async def require_endpoints(self) -> None:
         """A call would wait out a mistyped address as an outage."""
         if self._probing is None:
             self._probing = asyncio.create_task(self._probe())
