@@ -1,0 +1,138 @@
+"""The records in a JSON, JSON Lines, CSV or Parquet file, whatever they are about."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from qedflow.core.errors import InputError
+from qedflow.core.inputs.entries import quote
+from qedflow.core.inputs.text import read_text
+
+MOST_BYTES = 1024 * 1024 * 1024
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
+_SEPARATORS = ",;\t|"
+_MOST_TITLE_LINES = 20
+_VALUE = re.compile(r"[^\s,\ufeff]")
+# A number keeps its spelling, so that the id 1.10 is not 1.1.
+_DECODER = json.JSONDecoder(parse_float=str, parse_int=str, strict=False)
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str
+    cells: dict[str, object]
+    """By column name, in lower case and with only its letters and digits."""
+
+    def get(self, *columns: str) -> object:
+        """The value in the first of these columns that the row has."""
+        return next((self.cells[column] for column in columns if column in self.cells), None)
+
+    def text(self, *columns: str) -> str:
+        value = self.get(*columns)
+        if isinstance(value, list) and all(isinstance(line, str) for line in value):
+            value = "\n".join(line.removesuffix("\n") for line in value)
+        if isinstance(value, list | dict):
+            raise InputError(f"{self.place}: {columns[0]} is a list or an object. Give it as text.")
+        # JSON can spell half of a character, which no request can carry.
+        return "" if value is None else str(value).encode("utf-8", "replace").decode().strip()
+
+
+def read_rows(path: Path, known: Collection[str]) -> list[Row]:
+    """A spreadsheet's header is the first line with two of the ``known`` columns."""
+    if path.suffix.lower() == ".parquet":
+        return [_row(f"{path.name}, row {n}", record) for n, record in enumerate(_parquet(path), 1)]
+    text = read_text(path, MOST_BYTES)
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith(("{", "[")):
+        return list(_json_rows(text, path.name))
+    return list(_csv_rows(text, path.name, known))
+
+
+def _column(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def _row(place: str, record: object) -> Row:
+    if not isinstance(record, dict):
+        raise InputError(f"{place} is not an object. Give one object for each proof.")
+    return Row(place, {_column(name): value for name, value in record.items()})
+
+
+def _parquet(path: Path) -> Iterator[dict[str, object]]:
+    from arro3.io import read_parquet
+
+    try:
+        for batch in read_parquet(path):
+            columns = [column.to_pylist() for column in batch.columns]
+            yield from (dict(zip(batch.column_names, row, strict=True)) for row in zip(*columns, strict=True))
+    except Exception as error:  # noqa: BLE001 - the library raises plain Exception.
+        raise InputError(
+            f"{path} cannot be read as Parquet: {error}. Fetch it again; in a clone, run `git lfs pull`."
+        ) from None
+
+
+def _json_rows(text: str, name: str) -> Iterator[Row]:
+    end, line, counted = 0, 1, 0
+    while start := _VALUE.search(text, end):
+        try:
+            value, end = _DECODER.raw_decode(text, start.start())
+        except json.JSONDecodeError as error:
+            fix = "Write each backslash twice" if error.msg.startswith("Invalid \\") else "Correct it there"
+            raise InputError(
+                f"{name}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). {fix}."
+            ) from None
+        except RecursionError:
+            raise InputError(f"{name} is nested too deeply. Give one flat object for each proof.") from None
+        line, counted = line + text.count("\n", counted, start.start()), start.start()
+        if isinstance(value, dict):
+            value = next((v for key, v in value.items() if _is_list_of_records(key, v)), value)
+        if isinstance(value, list):
+            yield from (_row(f"{name}, item {n}", record) for n, record in enumerate(value, 1))
+        else:
+            yield _row(f"{name}, line {line}", value)
+
+
+def _is_list_of_records(key: str, value: object) -> bool:
+    return _column(key) in ("proofs", "data", "items", "rows", "records") and isinstance(value, list)
+
+
+def _csv_rows(text: str, name: str, known: Collection[str]) -> Iterator[Row]:
+    csv.field_size_limit(MOST_BYTES)
+    skipped, separator = _find_header(text, known)
+    body = text.split("\n", skipped)[-1]
+    header: list[str] = []
+    number = skipped
+    try:
+        for cells in csv.reader(io.StringIO(body), delimiter=separator, skipinitialspace=True, strict=True):
+            number += 1
+            columns = [_column(cell) for cell in cells]
+            if not header:
+                header = columns
+                if twice := [column for column in known if header.count(column) > 1]:
+                    raise InputError(f"{name} has the column {quote(twice[0])} twice. Rename one.")
+            elif any(cell.strip() for cell in cells) and columns != header:
+                named = max(n for n, column in enumerate(header, 1) if column or n == 1)
+                if any(cell.strip() for cell in cells[named:]):
+                    raise InputError(
+                        f"{name}, row {number} has more cells than the header. "
+                        f"Put double quotes around each cell that contains {quote(separator)}."
+                    )
+                padded = [*cells, *[""] * len(header)]
+                yield Row(f"{name}, row {number}", dict(zip(header, padded, strict=False)))
+    except csv.Error as error:
+        raise InputError(
+            f"{name}, row {number + 1} is not valid CSV ({error}). "
+            "Close the quoted cell, and write each double quote inside it twice."
+        ) from None
+
+
+def _find_header(text: str, known: Collection[str]) -> tuple[int, str]:
+    """How many lines come before the header, and its separator. LaTeX in the cells defeats csv.Sniffer."""
+    for skipped, line in enumerate(text.split("\n", _MOST_TITLE_LINES)[:_MOST_TITLE_LINES]):
+        for separator in _SEPARATORS:
+            if sum(_column(cell) in known for cell in line.split(separator)) >= 2:
+                return skipped, separator
+    return 0, ","
