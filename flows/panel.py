@@ -67,7 +67,7 @@ async def convene(hearing: Hearing) -> None:
                     asked[quota] += 1
                     reading[quota] += 1
                     name = f"referee{asked.total()}"
-                    lens = _lens(asked[quota], refutation)
+                    lens = lens_for(asked[quota], refutation)
                     key, quota_of[name] = hearing.terms.lineage + name, quota
                     work = referee(
                         desk, key, hearing.draft, hearing.terms, seat, asked[quota], lens, opened_by
@@ -84,7 +84,7 @@ async def convene(hearing: Hearing) -> None:
                 ask_more()
 
 
-def _lens(number: int, refutation: bool) -> Lens:
+def lens_for(number: int, refutation: bool) -> Lens:
     if refutation:
         return Lens.REFUTATION
     return Lens.LEMMAS if number % _LEMMA_BY_LEMMA_EVERY == 2 else Lens.WHOLE

@@ -1,0 +1,77 @@
+"""Rates with 95% intervals, for trials that come in correlated groups."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache
+
+from qedflow.core.frozen import Frozen
+
+_DOUBT = 2
+"""A rare outcome seen in few groups says little of how it clusters. The worst case counts as this many."""
+
+
+class Rate(Frozen):
+    value: float
+    low: float
+    high: float
+    events: float
+    trials: int
+    problems: int
+
+    def __str__(self) -> str:
+        return f"{self.value:.1%} ({self.low:.1%} to {self.high:.1%})"
+
+
+@cache
+def student_t(freedom: int) -> float:
+    """The 97.5th percentile."""
+    from mpmath import betainc
+
+    low, high = 1.9, 13.0
+    while high - low > 1e-4:
+        t = (low + high) / 2
+        tails = betainc(freedom / 2, 0.5, 0, freedom / (freedom + t * t), regularized=True)
+        low, high = (t, high) if tails > 0.05 else (low, t)
+    return high
+
+
+def wilson(share: float, trials: float, z: float = 1.959964) -> tuple[float, float]:
+    spread = z * z / trials
+    centre = (share + spread / 2) / (1 + spread)
+    half = math.sqrt(spread * share * (1 - share) + spread * spread / 4) / (1 + spread)
+    return (max(0.0, centre - half) if share > 0 else 0.0), (min(1.0, centre + half) if share < 1 else 1.0)
+
+
+def rate_by_problem(outcomes: Iterable[tuple[str, float]]) -> Rate | None:
+    """From each trial's problem and outcome, 0 to 1. Only different problems are taken as independent.
+
+    It is Wilson's interval on the number of independent trials that would be as informative.
+    """
+    groups: defaultdict[str, list[float]] = defaultdict(list)
+    for problem, outcome in outcomes:
+        groups[problem].append(outcome)
+    if not groups:
+        return None
+    counts = [(math.fsum(group), len(group)) for group in groups.values()]
+    events, trials = math.fsum(hits for hits, _ in counts), sum(size for _, size in counts)
+    share, problems = events / trials, len(counts)
+    worst = sum(size * size for _, size in counts) / trials
+    inflation = worst
+    if problems > 1 and 0 < share < 1:
+        scatter = sum((hits - share * size) ** 2 for hits, size in counts) * problems / (problems - 1)
+        measured = min(worst, max(1.0, scatter / (trials * share * (1 - share))))
+        seen = min(sum(hits > 0 for hits, _ in counts), sum(hits < size for hits, size in counts))
+        inflation = (seen * measured + _DOUBT * worst) / (seen + _DOUBT)
+    # Student's t pays for estimating the inflation, which the worst case does not need.
+    z = student_t(min(problems - 1, 200)) if inflation < worst - 1e-9 else 1.959964
+    low, high = wilson(share, trials / inflation, z)
+    least, most = wilson(share, trials / worst)
+    return Rate(
+        value=share,
+        low=max(low, least),
+        high=min(high, most),
+        events=events,
+        trials=trials,
+        problems=problems,
+    )
