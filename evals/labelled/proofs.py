@@ -18,6 +18,8 @@ class LabelledProof(Frozen):
     """Each referee's own pass or fail, where the source has them."""
     score: float | None = None
     """The referees' mean correctness, from -1 to 1, where they gave one."""
+    admitted_partial: bool = False
+    """Most referees gave it 0, for a blank or a sound partial. It is not ``correct``: it solves nothing."""
     reference: str = ""
     """A known solution."""
     source: str = ""

@@ -9,7 +9,7 @@ from qedflow.core.inputs.backslashes import restore_commands
 from qedflow.core.inputs.entries import quote
 from qedflow.evals.labelled.proofs import LabelledData, LabelledProof
 from qedflow.evals.labelled.rows import Row
-from qedflow.evals.labelled.votes import majority, numbered
+from qedflow.evals.labelled.votes import PASSING_SCORE, majority, numbered
 
 # In order of preference.
 _STATEMENT = ("statement", "problemstatement", "problemtext", "question", "theorem", "latex", "problem")
@@ -27,7 +27,12 @@ _FAIL = re.compile(
     r"false|f|no|n|0([.,]0+)?|-1|incorrect|fail(ed)?|reject(ed)?|invalid|flawed|wrong|falsch|faux|✗"
 )
 _NOTHING = re.compile(r"|-+|[–—?]|#?n/?a|nan|none|null|unknown|unclear|unsure|unlabell?ed|tbd")
-PASSING_SCORE = 0.5
+
+
+def missing_column(rows: Sequence[Row]) -> str | None:
+    present = {column for row in rows for column in row.cells}
+    needed = {"statement": _STATEMENT, "proof": _PROOF, "correct": (*_LABEL, *_VOTES, *_SCORE)}
+    return next((name for name, columns in needed.items() if present.isdisjoint(columns)), None)
 
 
 def read_table(name: str, rows: Sequence[Row]) -> LabelledData:
@@ -61,16 +66,15 @@ def read_votes(value: object, place: str) -> tuple[bool, ...]:
 
 
 def _proof(row: Row) -> LabelledProof:
-    needed = {"statement": _STATEMENT, "proof": _PROOF, "correct": (*_LABEL, *_VOTES, *_SCORE)}
-    for name, columns in needed.items():
-        if not row.cells.keys() & set(columns):
-            raise InputError(
-                f"{row.place} has no column {name!r}. A table of proofs needs statement, proof and correct; "
-                f"this has {', '.join(map(quote, list(row.cells)[:12])) or 'nothing'}."
-            )
     statement, text = _latex(row, _STATEMENT), _latex(row, _PROOF)
     if not statement:
         raise InputError(f"{row.place}: the statement is empty. Repeat it in each of the problem's rows.")
+    if re.fullmatch(r"[\w./-]*[\d_][\w./-]*", statement):
+        raise InputError(
+            f"{row.place}: {quote(statement)} is an id or a file's name. Put the text under 'statement'."
+        )
+    if re.fullmatch(r"\S+\.(?:tex|md|txt|pdf)", text):
+        raise InputError(f"{row.place}: {quote(text)} is a file's name. Put its text under 'proof'.")
     votes = read_votes(row.get(*_VOTES), row.place)
     correct, why, score = read_label(row.get(*_LABEL), row.place), "", None
     # Beside a label, "score" may be on any scale.
@@ -96,8 +100,7 @@ def _proof(row: Row) -> LabelledProof:
 
 
 def _latex(row: Row, columns: Sequence[str]) -> str:
-    text = row.text(*columns)
-    return restore_commands(text)[0]
+    return restore_commands(row.text(*columns))[0]
 
 
 def _problem(row: Row, statement: str) -> str:

@@ -5,6 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from qedflow.evals.labelled.proofs import LabelledProof
 
+PASSING_SCORE = 0.5
+"""On First Proof's scale of correctness: only small errors that are easy to fix."""
+
 
 def majority(votes: Sequence[bool]) -> tuple[bool | None, str]:
     """The label, or None and the reason."""
