@@ -7,9 +7,11 @@ import typer
 from qedflow.cli.aws import aws
 from qedflow.cli.check import check
 from qedflow.cli.cost import cost
+from qedflow.cli.dataset import dataset
 from qedflow.cli.demo import demo
 from qedflow.cli.doctor import doctor
 from qedflow.cli.export import export
+from qedflow.cli.grade import grade
 from qedflow.cli.init import init
 from qedflow.cli.logs import logs
 from qedflow.cli.nodes import nodes
@@ -48,6 +50,8 @@ for command in (
     problems,
     check,
     review,
+    grade,
+    dataset,
     simulate,
 ):
     app.command()(command)

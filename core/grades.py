@@ -63,7 +63,10 @@ class Grades(Frozen):
     """How far this grader has been found to agree with people, in a sentence."""
     simulated: bool = False
     answers: tuple[GradedAnswer, ...]
+    notes: tuple[str, ...] = ()
 
     def mean(self, axis: str = "correctness") -> float | None:
-        scores = [getattr(answer.marks, axis) for answer in self.answers if answer.marks is not None]
+        """A blank counts toward correctness alone."""
+        counted = [a for a in self.answers if a.marks is not None and (a.gradings or axis == "correctness")]
+        scores = [getattr(answer.marks, axis) for answer in counted]
         return fmean(scores) if scores else None

@@ -55,6 +55,7 @@ Role = Literal[
     "plan",
     "lemma",
     "lemma_review",
+    "grade",
 ]
 _ROLE_FOLLOWS: dict[Role, Role] = {
     "polish": "solve",
@@ -67,6 +68,7 @@ _ROLE_FOLLOWS: dict[Role, Role] = {
     "claim": "sanity",
     "source": "citations",
     "adjudicate": "referee",
+    "grade": "referee",
 }
 """A role with no settings of its own takes these."""
 
@@ -252,6 +254,12 @@ class GateSettings(Section):
     screening: bool = True
 
 
+class GradeSettings(Section):
+    samples: Annotated[int, Field(ge=1, le=99)] = 3
+    calibration: Path | None = None
+    """What ``qedflow calibrate --judge grader`` measured."""
+
+
 class ToolSettings(Section):
     python: bool = True
     literature: bool = True
@@ -303,6 +311,7 @@ class Settings(Section):
     decompose: DecomposeSettings = DecomposeSettings()
     portfolio: PortfolioSettings = PortfolioSettings()
     gate: GateSettings = GateSettings()
+    grade: GradeSettings = GradeSettings()
     tools: ToolSettings = ToolSettings()
     literature: LiteratureSettings = LiteratureSettings()
     latex: LatexSettings = LatexSettings()
@@ -366,9 +375,15 @@ class Settings(Section):
 
     @property
     def endpoints_in_use(self) -> list[str]:
-        return list(
-            dict.fromkeys((*(self.endpoint_for(role) for role in get_args(Role)), *self.gate.referees))
-        )
+        """By a run, which grades nothing."""
+        played = (self.endpoint_for(role) for role in get_args(Role) if role != "grade")
+        return list(dict.fromkeys((*played, *self.gate.referees)))
+
+    def for_grading(self) -> Self:
+        """With the grader's endpoint alone, since the others may be long gone."""
+        name = self.endpoint_for("grade")
+        narrowed = {"endpoints": {name: self.endpoints[name]}, "roles": {"grade": self._role("grade")}}
+        return self.model_copy(update=narrowed | {"gate": GateSettings(screening=False)})
 
     @property
     def panel(self) -> tuple[str, ...]:

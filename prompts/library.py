@@ -14,7 +14,7 @@ TEMPLATES = Path(__file__).parent / "templates"
 _TAGS = (
     "problem|manuscript|findings?|verdict|assessment|progress|status|think"
     "|clauses?|quote|asks|task|stance|claim|original|references|results?|statement|source|paper|passage"
-    "|approach|lemma|outline|notebook|proof|rival"
+    "|approach|lemma|outline|notebook|proof|rival|solution|correctness|exposition|attribution"
 )
 _DELIMITER = re.compile(rf"<(?=\s*(?:/\s*)?(?:{_TAGS})(?:\s*>|\s+\w+\s*=))", re.IGNORECASE)
 

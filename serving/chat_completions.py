@@ -32,7 +32,7 @@ class ChatCompletions:
         renamed = self._wants_completion_tokens or "max_completion_tokens" in endpoint.extra_body
         body = {
             "model": endpoint.model,
-            "messages": [_encode_message(message, endpoint.send_reasoning) for message in request.messages],
+            "messages": [encode_message(message, endpoint.send_reasoning) for message in request.messages],
             "stream": True,
             "stream_options": {"include_usage": True},
             "max_completion_tokens" if renamed else "max_tokens": request.max_tokens,
@@ -56,7 +56,7 @@ class ChatCompletions:
             self._wants_completion_tokens = True
 
 
-def _encode_message(message: Message, send_reasoning: bool) -> dict[str, Any]:
+def encode_message(message: Message, send_reasoning: bool) -> dict[str, Any]:
     wire: dict[str, Any] = {"role": message.role, "content": message.content}
     foreign = message.reasoning_field == OUTPUT_FIELD
     if send_reasoning and message.reasoning:

@@ -27,6 +27,7 @@ ROLES: dict[str, Callable[[Options, Call, random.Random], tuple[str, Truth]]] = 
     "citations": readers.citations,
     "exposition": readers.exposition,
     "fidelity": readers.fidelity,
+    "grade": readers.grade,
 }
 
 

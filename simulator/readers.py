@@ -87,6 +87,16 @@ def compare(options: Options, call: Call, dice: random.Random) -> Said:
     return _report(options, call, dice, [], "second" if better else "first")
 
 
+def grade(options: Options, call: Call, dice: random.Random) -> Said:
+    """It errs as a referee does."""
+    truth, admitted = read_truth(call.manuscript), "Partial result" in call.manuscript
+    faulty = _sees_flaw(options, call) or (truth is Truth.OUT_OF_SCOPE and not admitted)
+    correctness = dice.choice((-1, -0.5)) if _objects(options, dice, faulty) else 0 if admitted else 1
+    marks = {"correctness": correctness, "exposition": int(dice.random() >= options.editing_rate)}
+    parts = {"assessment": musing(dice, options.review_size), **marks, "attribution": 1}
+    return "\n".join(f"<{tag}>{value}</{tag}>" for tag, value in parts.items()), truth
+
+
 def _sees_flaw(options: Options, call: Call) -> bool:
     manuscript = call.manuscript
     if read_truth(manuscript) is not Truth.FLAWED:

@@ -27,6 +27,15 @@ def masked(text: str) -> str:
     return _INERT.sub(lambda found: re.sub(".", " ", found[0]) if found["inert"] else found[0], text)
 
 
+def without_comments(text: str) -> str:
+    """Each ``%`` stays, since it may join two lines."""
+
+    def visible(found: re.Match[str]) -> str:
+        return "%" if found[0].startswith("%") else "" if found["name"] == "comment" else found[0]
+
+    return _INERT.sub(visible, text)
+
+
 def nesting_depth(text: str) -> int:
     """How deep braces and environments go."""
     depth = deepest = 0

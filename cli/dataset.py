@@ -1,0 +1,47 @@
+"""``qedflow dataset``: training data from journals."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from qedflow.cli.options import Json
+from qedflow.core.errors import InputError
+
+
+def dataset(
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help="Runs' output folders, or folders that hold some.")
+    ],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Default: dataset, in the first DIR.")
+    ] = None,
+    validation: Annotated[float, typer.Option(min=0, max=1, help="The share of problems held out.")] = 0.1,
+    json: Json = False,
+) -> None:
+    """Export proofs, critiques and repairs as chat-format JSONL."""
+    from qedflow.cli.terminal import SIMULATED, make_console, say
+    from qedflow.evals.dataset import find_runs, write_dataset
+
+    runs, out = find_runs(folders), out or folders[0] / "dataset"
+    try:
+        summary = write_dataset(runs, out, validation)
+    except OSError as error:
+        raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from error
+    console = make_console(stderr=True)
+    for reason in summary.skipped:
+        say(console, f"Left out: {reason}", "red")
+    if not any(summary.rows.values()):
+        say(console, "No proof in these runs has been verified, so the files are empty.", "yellow")
+    elif validation and not summary.problems["validation"]:
+        say(console, "No problem fell into the validation split. Raise --validation.", "yellow")
+    if json:
+        print(summary.model_dump_json())
+    else:
+        page = make_console()
+        for name, count in summary.rows.items():
+            say(page, f"{count:7,} {out / name}")
+        say(page, f"Model-labelled. Duplicates merged: {summary.duplicates:,}.")
+        if summary.simulated:
+            say(page, SIMULATED, "yellow")
+    raise typer.Exit(int(bool(summary.skipped)))

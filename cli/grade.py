@@ -1,0 +1,93 @@
+"""``qedflow grade``: a model's marks for a folder of answers."""
+
+import os
+from json import dumps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from qedflow.cli.options import Config, Json, Offline, Preset, overrides
+
+if TYPE_CHECKING:
+    from qedflow.core.grades import Grades
+
+
+def grade(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or any of .tex files.")],
+    problems: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The problems, if DIR is not a run's folder.")
+    ] = None,
+    references: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Known solutions, named after their problems.")
+    ] = None,
+    hide: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A name to keep from the grader. May repeat.")
+    ] = None,
+    samples: Annotated[int | None, typer.Option(min=1, max=99, help="Gradings of each answer.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write here, and not in DIR.")] = None,
+    offline: Offline = False,
+    config: Config = None,
+    preset: Preset = None,
+    json: Json = False,
+) -> None:
+    """Have a model mark answers on First Proof's rubric."""
+    import asyncio
+
+    from qedflow.cli.terminal import TerminalWatcher, make_console, say
+    from qedflow.core.config import find_config, load_settings
+    from qedflow.core.grades import Marks
+    from qedflow.evals.grading import grade_folder
+
+    flags = overrides(preset, offline=offline) | ({"grade": {"samples": samples}} if samples else {})
+    settings = load_settings(find_config(config, os.environ), os.environ, flags)
+    console = make_console(stderr=True)
+    with TerminalWatcher(console).showing():
+        grades = asyncio.run(
+            grade_folder(
+                folder,
+                settings,
+                references=references,
+                problems=problems,
+                out=out,
+                hidden=hide or (),
+                on_graded=lambda answer: say(console, f"Read {answer.file or answer.problem}.", "dim"),
+            )
+        )
+    for note in grades.notes:
+        say(console, note, "yellow")
+    if json:
+        print(
+            dumps(grades.model_dump(mode="json") | {"mean": {a: grades.mean(a) for a in Marks.model_fields}})
+        )
+    else:
+        _print(grades)
+    if ungraded := [answer for answer in grades.answers if answer.marks is None]:
+        say(console, f"{len(ungraded)} not graded, and left out of the means: {ungraded[0].fault}", "red")
+        say(console, "The same command goes on. If the replies were unusable, raise retries.replies.", "dim")
+        raise typer.Exit(1)
+
+
+def _print(grades: "Grades") -> None:
+    from rich.table import Table
+
+    from qedflow.cli.terminal import SIMULATED, cell, make_console, say
+    from qedflow.core.grades import Marks
+    from qedflow.reports.tokens import usd_text
+
+    axes, page = list(Marks.model_fields), make_console()
+    table = Table("file", "answer", *axes, "each grading", "reference", box=None)
+    for answer in grades.answers:
+        marks = [f"{getattr(answer.marks, axis):g}" if answer.marks else "not graded" for axis in axes]
+        each = ", ".join(f"{one.marks.correctness:g}" if one.marks else "void" for one in answer.gradings)
+        shown = marks if answer.gradings else [marks[0], "", ""]
+        used = "yes" if answer.with_reference and answer.gradings else ""
+        table.add_row(*map(cell, (answer.file or answer.problem, answer.answer, *shown, each, used)))
+    means = ("" if (mean := grades.mean(axis)) is None else f"{mean:.2f}" for axis in axes)
+    table.add_row("mean", "", *means, style="bold")
+    page.print(table)
+    prices = [answer.usd for answer in grades.answers if answer.usd is not None]
+    say(page, f"Model-graded by {grades.grader} ({usd_text(sum(prices) if prices else None)}).")
+    say(page, grades.calibration)
+    if grades.simulated:
+        say(page, SIMULATED, "yellow")

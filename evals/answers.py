@@ -1,0 +1,133 @@
+"""The answers in a folder, each with its problem and any reference solution."""
+
+import re
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from qedflow.core.blank import blank_tex
+from qedflow.core.errors import InputError
+from qedflow.core.folder import OutputFolder
+from qedflow.core.frozen import Frozen, sha256
+from qedflow.core.inputs.reader import read_problems
+from qedflow.core.inputs.text import read_text
+from qedflow.core.journal import Journal
+from qedflow.core.problem import Problem
+from qedflow.core.records import Opening
+from qedflow.core.results import Answer
+from qedflow.tools.latex.compiler import MAX_BYTES
+
+
+class Paper(Frozen):
+    problem: Problem
+    file: str = ""
+    """Empty if the problem has none, which counts as a blank."""
+    text: str = ""
+    answer: str = ""
+    """What the run called these bytes."""
+
+
+class Papers(Frozen):
+    papers: tuple[Paper, ...]
+    authors: tuple[str, ...] = ()
+    """The models that wrote them, where that is known."""
+    simulated: bool = False
+    notes: tuple[str, ...] = ()
+
+
+def read_papers(root: Path, problems: Path | None = None) -> Papers:
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder.")
+    if problems is not None:
+        return _from_files(root, problems)
+    if not OutputFolder(root).manifest.exists():
+        raise InputError(f"{root} is not a run's output folder, so name its problems with --problems FILE.")
+    return _from_run(OutputFolder(root))
+
+
+def read_references(path: Path, problems: Sequence[Problem]) -> dict[str, str]:
+    """By problem id. A folder holds a file, or a folder with one file, for each problem that has one."""
+    if not path.is_dir():
+        if len(problems) > 1 and path.exists():
+            raise InputError(f"{path} is one file, and there are {len(problems)} problems. Name a folder.")
+        return {problems[0].id: read_text(path, MAX_BYTES)}
+    found: dict[str, Path] = {}
+    for file in _files(path, ("*", "*/*"), (".tex", ".md", ".txt")):
+        name = file.stem if file.parent == path else file.parent.name
+        if (problem := _named(name, problems)) and found.setdefault(problem.id, file) != file:
+            raise InputError(f"Both {found[problem.id]} and {file} solve {problem.id!r}. Keep one.")
+    if not found:
+        raise InputError(f"No file in {path} is named after a problem, as {problems[0].stem}.tex would be.")
+    return {name: read_text(file, MAX_BYTES) for name, file in found.items()}
+
+
+def _from_run(folder: OutputFolder) -> Papers:
+    manifest, results, papers, notes = folder.read_manifest(), folder.read_results(), [], []
+    for listed in manifest.problems:
+        with closing(Journal.open(folder.journal(listed.stem))) as journal:
+            opening = journal.find(Opening, "opening")
+        assert opening is not None
+        file, entry = folder.tex(listed.stem), results.entry(listed.id)
+        if not file.exists():
+            raise InputError(f"{file} is missing. qedflow export {folder.root} writes it again.")
+        text = file.read_bytes().decode(errors="replace")
+        ours = entry is not None and entry.sha256 == sha256(text)
+        if not ours:
+            text = read_text(file, MAX_BYTES)
+            notes.append(f"{file.name} is not what the run exported. It is graded as it stands.")
+        elif entry is not None and entry.state in ("pending", "running"):
+            notes.append(f"The run has not finished {listed.id!r}.")
+        answer = entry.answer.value if entry is not None and ours else ""
+        papers.append(Paper(problem=opening.problem, file=file.name, text=text, answer=answer))
+    endpoints = manifest.settings.get("endpoints")
+    served = endpoints.values() if isinstance(endpoints, dict) else ()
+    authors = tuple(str(endpoint["model"]) for endpoint in served if isinstance(endpoint, dict))
+    return Papers(papers=tuple(papers), authors=authors, simulated=manifest.simulated, notes=tuple(notes))
+
+
+def _from_files(root: Path, source: Path) -> Papers:
+    found = read_problems(source)
+    problems, papers, notes = found.problems, [], list(found.warnings)
+    for file in _files(root, ("*",), (".tex",)):
+        if file.samefile(source):
+            continue
+        if problem := problems[0] if len(problems) == 1 else _named(file.stem, problems):
+            papers.append(Paper(problem=problem, file=file.name, text=read_text(file, MAX_BYTES)))
+        else:
+            notes.append(f"{file.name} is named after no problem, and is left out.")
+    if not papers:
+        raise InputError(f"No .tex file in {root} is named after a problem, as {problems[0].stem}.tex is.")
+    answered = {paper.problem.id for paper in papers}
+    if missing := [problem for problem in problems if problem.id not in answered]:
+        notes.append(f"These have no file, and count as blank: {', '.join(p.id for p in missing[:20])}.")
+        papers += [Paper(problem=problem, answer=Answer.BLANK) for problem in missing]
+    order = {problem.id: number for number, problem in enumerate(problems)}
+    return Papers(papers=tuple(sorted(papers, key=lambda p: order[p.problem.id])), notes=tuple(notes))
+
+
+def is_blank(problem: Problem, text: str) -> bool:
+    """Ours, or an empty file. A grader reads any other way of declining."""
+    return text.strip() in ("", *(blank_tex(problem.id, simulated=s).strip() for s in (False, True)))
+
+
+def _files(root: Path, patterns: Sequence[str], suffixes: Sequence[str]) -> list[Path]:
+    paths = (path for pattern in patterns for path in root.glob(pattern))
+    shown = (path for path in paths if not any(part.startswith(".") for part in path.relative_to(root).parts))
+    return sorted(path for path in shown if path.is_file() and path.suffix.lower() in suffixes)
+
+
+def _named(name: str, problems: Sequence[Problem]) -> Problem | None:
+    """By id, or else by number: ``problem-07`` names ``prob-007``."""
+    for matches in (
+        [p for p in problems if name in (p.id, p.stem)],
+        [p for p in problems if name.strip().casefold() in (p.id.casefold(), p.stem.casefold())],
+        [p for p in problems if _number(name) is not None and _number(name) == _number(p.id)],
+    ):
+        if len(matches) == 1:
+            return matches[0]
+    return None
+
+
+def _number(name: str) -> int | None:
+    found = re.fullmatch(r"(?:p|prob|problem|solution)?[-_ ]?([0-9]{1,9})", name, re.IGNORECASE)
+    return int(found[1]) if found else None

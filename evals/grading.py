@@ -1,0 +1,161 @@
+"""Grading answers with a model. Each grading is journaled, so none is paid for twice."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from statistics import median_low
+
+from pydantic import ValidationError
+
+from qedflow.core.errors import BudgetSpentError, CallFailedError, InputError, NoUsableReplyError
+from qedflow.core.files import make_folder, write_atomically
+from qedflow.core.folder import OutputFolder
+from qedflow.core.frozen import sha256
+from qedflow.core.grades import GradedAnswer, Grades, Grading, Marks
+from qedflow.core.inputs.values import family_of
+from qedflow.core.problem import Problem
+from qedflow.core.records import Status
+from qedflow.core.settings import Settings
+from qedflow.evals.answers import Paper, is_blank, read_papers, read_references
+from qedflow.evals.calibration.record import grader_sentence
+from qedflow.flows.refereeing import Office, open_office
+from qedflow.flows.work import PlainExecutor
+from qedflow.reports.tokens import Totals
+from qedflow.tasks.desk import Desk
+from qedflow.tasks.grade import grade
+from qedflow.tasks.together import all_of
+from qedflow.tools.latex.anonymise import anonymised
+
+GRADES = "grades.json"
+_PROBLEMS_AT_ONCE = 32
+"""Each holds its journal open."""
+
+
+async def grade_answer(
+    office: Office,
+    problem: Problem,
+    text: str,
+    *,
+    reference: str = "",
+    samples: int,
+    hidden: Iterable[str] = (),
+) -> GradedAnswer:
+    """The grader sees none of the ``hidden`` names. One problem has one answer graded at a time."""
+    answer = GradedAnswer(problem=problem.id, sha256=sha256(text), with_reference=bool(reference))
+    if is_blank(problem, text):
+        return answer.model_copy(update={"marks": Marks(correctness=0, exposition=0, attribution=0)})
+    manuscript = anonymised(text, ("qedflow", *hidden))
+    with office.desk_for(problem) as desk:
+        lineage = _lineage(desk, manuscript, reference)
+        keys = [f"{lineage}/grade{number}" for number in range(1, samples + 1)]
+        if any(desk.journal.find(Grading, key) is None for key in keys):
+            await office.require_endpoints()
+            await desk.recorder.commit([Status(at=desk.clock.now())])  # It marks calls that a kill cut short.
+        gradings = await all_of(_try_grading(desk, key, manuscript, reference) for key in keys)
+        attempts = [a for a in desk.recorder.standing.attempts if a.task.startswith(f"{lineage}/")]
+    spent, marks = Totals.of(attempts), _median(gradings)
+    return answer.model_copy(
+        update={
+            "marks": marks,
+            "fault": next((grading.fault for grading in gradings if grading.fault), ""),
+            "gradings": tuple(gradings),
+            "usd": spent.usd,
+            "output_tokens": spent.output_tokens,
+            "simulated": any(attempt.simulated for attempt in attempts),
+        }
+    )
+
+
+def _lineage(desk: Desk, manuscript: str, reference: str) -> str:
+    """Another model, prompt or sampling makes another grading."""
+    name = desk.settings.endpoint_for("grade")
+    asked = desk.prompt("reader"), desk.prompt("grade", manuscript=manuscript, reference=reference)
+    grader = desk.settings.endpoints[name].model, desk.settings.sampling_for("grade", name).model_dump_json()
+    return "grading-" + sha256(ascii((asked, grader)))[:16]
+
+
+async def _try_grading(desk: Desk, key: str, manuscript: str, reference: str) -> Grading:
+    try:
+        return await grade(desk, key, manuscript, reference)
+    except (CallFailedError, BudgetSpentError, NoUsableReplyError) as error:
+        return Grading(key=key, fault=str(error))
+
+
+def _median(gradings: Sequence[Grading]) -> Marks | None:
+    """It takes most of the gradings. Between two marks, it is the lower."""
+    given = [grading.marks for grading in gradings if grading.marks is not None]
+    if 2 * len(given) <= len(gradings):
+        return None
+    return Marks(**{axis: median_low(getattr(marks, axis) for marks in given) for axis in Marks.model_fields})
+
+
+async def grade_folder(
+    root: Path,
+    settings: Settings,
+    *,
+    references: Path | None = None,
+    problems: Path | None = None,
+    out: Path | None = None,
+    hidden: Sequence[str] = (),
+    on_graded: Callable[[GradedAnswer], None] = lambda _: None,
+) -> Grades:
+    """Writes ``grades.json``, and the journals and token log in ``grading``, to ``out`` or else ``root``."""
+    found, settings, out = read_papers(root, problems), settings.for_grading(), (out or root).absolute()
+    by_problem: dict[Problem, list[Paper]] = defaultdict(list)
+    for paper in found.papers:
+        by_problem[paper.problem].append(paper)
+    solutions = read_references(references, list(by_problem)) if references else {}
+    grader = settings.endpoints[settings.endpoint_for("grade")]
+    # A short name with no digit may be a word of the mathematics.
+    models = [name.rpartition("/")[2] for name in found.authors]
+    names = [*hidden, *(name for name in (*found.authors, *models) if not name.isalpha())]
+    folder, room = OutputFolder(out / "grading"), asyncio.Semaphore(_PROBLEMS_AT_ONCE)
+    try:
+        make_folder(folder.state)
+    except OSError as error:
+        raise InputError(f"Cannot write to {out}: {error.strerror}. Name another with --out.") from error
+
+    async def in_turn(office: Office, problem: Problem) -> list[GradedAnswer]:
+        graded, reference = [], solutions.get(problem.id, "")
+        async with room:
+            for paper in by_problem[problem]:
+                answer = await grade_answer(
+                    office,
+                    problem,
+                    paper.text,
+                    reference=reference,
+                    samples=settings.grade.samples,
+                    hidden=names,
+                )
+                graded.append(answer.model_copy(update={"file": paper.file, "answer": paper.answer}))
+                on_graded(graded[-1])
+        return graded
+
+    async with open_office(folder, settings, PlainExecutor()) as office:
+        groups = await all_of(in_turn(office, problem) for problem in by_problem)
+    answers = tuple(answer for group in groups for answer in group)
+    simulated, notes = any(answer.simulated for answer in answers), list(found.notes)
+    if grader.model_family in map(family_of, found.authors):
+        notes.append("The grader's family also worked in this run, so it may miss the same flaws.")
+    if lacking := [problem.id for problem in by_problem if references and problem.id not in solutions]:
+        notes.append(f"These have no reference solution: {', '.join(lacking[:20])}.")
+    grades = Grades(
+        grader=grader.model,
+        calibration=grader_sentence(settings.grade.calibration, grader.model, simulated=simulated),
+        simulated=simulated or found.simulated,
+        answers=answers,
+        notes=tuple(notes),
+    )
+    write_atomically(out / GRADES, grades.model_dump_json(indent=1).encode() + b"\n")
+    return grades
+
+
+def read_grades(root: Path) -> Grades | None:
+    """A run's grades, unless an answer has changed since."""
+    try:
+        grades = Grades.model_validate_json((root / GRADES).read_bytes())
+    except (FileNotFoundError, ValidationError):
+        return None
+    shipped = [(paper.problem.id, sha256(paper.text)) for paper in read_papers(root).papers]
+    return grades if shipped == [(answer.problem, answer.sha256) for answer in grades.answers] else None

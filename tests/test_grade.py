@@ -1,0 +1,144 @@
+"""``qedflow grade``, against the simulator."""
+
+import json
+import random
+import sqlite3
+import zlib
+from pathlib import Path
+
+import pytest
+from recorded import Recorded, answer, command
+from simulation import Simulator
+
+from qedflow.core.blank import blank_tex
+from qedflow.core.errors import UnparseableError
+from qedflow.evals.grading import read_grades
+from qedflow.simulator.manuscripts import Truth, write_manuscript
+from qedflow.tasks.grade import read_marks
+from qedflow.tools.latex.anonymise import anonymised
+from qedflow.tools.latex.notice import with_notice
+
+
+def manuscript(truth, extra=""):
+    return write_manuscript(random.Random(0), truth, 500).replace(r"\begin{doc", extra + r"\begin{doc")
+
+
+def write(**files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(exist_ok=True, parents=True)
+        Path(name).write_text(text)
+
+
+def sent(folder):
+    """Every text in the grading's journals, which is all that the grader was sent."""
+    texts = []
+    for path in Path(folder).glob("grading/state/journals/*.db"):
+        with sqlite3.connect(path) as db:
+            texts += [
+                zlib.decompress(b).decode() for (b,) in db.execute("SELECT body FROM rows WHERE kind='text'")
+            ]
+    return "\n".join(texts)
+
+
+@pytest.fixture
+def simulator(monkeypatch):
+    Path("qedflow.toml").write_text("[tools]\npython = false\n")
+    ids = [f"prob-00{n}" for n in range(1, 6)]
+    Path("in.json").write_text(json.dumps([{"id": name, "latex": f"Prove {name}."} for name in ids]))
+    with Simulator(latency=0) as simulator:
+        for name, value in simulator.env.items():
+            monkeypatch.setenv(name, value)
+        yield simulator
+
+
+@pytest.mark.slow
+def test_a_folder_is_marked_on_the_rubric_blind_and_only_once(simulator):
+    byline = "% Made by Acme\n\\author{Team {Acme}}\\title{An ACME Prover paper}\n"
+    write(
+        **{
+            "a/prob-001.tex": manuscript(Truth.SOUND, byline),
+            "a/Problem 2.TEX": manuscript(Truth.FLAWED),
+            "a/prob-003.tex": with_notice(manuscript(Truth.OUT_OF_SCOPE), "Partial result: not all."),
+            "a/prob-004.tex": blank_tex("prob-004"),
+            "a/notes.tex": "Not an answer.",
+            "known/problem-01/human-solution.tex": "The known route.",
+        }
+    )
+    flags = ("grade", "a", "--problems", "in.json", "--references", "known", "--hide", "Acme Prover")
+    grades = answer(*flags)
+    marks = [row["marks"]["correctness"] for row in grades["answers"]]
+    assert (marks[0], marks[1] < 0, marks[2:]) == (1, True, [0, 0, 0])
+    assert grades["mean"]["correctness"] == pytest.approx(sum(marks) / 5)
+    assert [row["with_reference"] for row in grades["answers"]] == [True, False, False, False, False]
+    assert (grades["graded_by"], grades["simulated"], len(simulator.served())) == ("model", True, 9)
+    assert "The known route." in sent("a") and "acme" not in sent("a").lower()
+    assert all(words in " ".join(grades["notes"]) for words in ("notes.tex", "prob-005"))
+    simulator.stop()
+    assert (
+        answer(*flags) == grades == json.loads(Path("a/grades.json").read_text()) | {"mean": grades["mean"]}
+    )
+    shown = command(*flags).out
+    assert all(words in shown for words in ("Model-graded", "SIMULATED", grades["calibration"]))
+
+
+@pytest.mark.slow
+def test_a_run_is_graded_when_its_other_endpoints_are_gone_and_an_edit_makes_the_grades_stale(simulator):
+    run = Recorded(Path("run").absolute(), "one")
+    run.folder.tex("p0").write_text(manuscript(Truth.SOUND))
+    with Path("qedflow.toml").open("a") as file:
+        file.write('[roles.solve]\nendpoint = "gone"\n[roles.grade]\nendpoint = "default"\n')
+        file.write('[endpoints.gone]\nbase_url = "http://127.0.0.1:9/v1"\nmodel = "k3"\n')
+    assert answer("grade", "run", "--samples", 1)["mean"]["correctness"] == 1
+    assert read_grades(run.root).answers[0].correct
+    run.folder.tex("p0").write_text(manuscript(Truth.FLAWED))
+    assert read_grades(run.root) is None
+    assert answer("grade", "run", "--samples", 1)["mean"]["correctness"] < 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "mended"), [("unauthorized", 0), ("garbage", 1)])
+def test_an_answer_that_could_not_be_graded_is_never_a_zero(simulator, fault, mended):
+    write(**{"a/prob-001.tex": manuscript(Truth.SOUND)})
+    simulator.add_fault(fault, role="grade")
+    done = command("grade", "a", "--problems", "in.json", "--json")
+    assert (done.code, json.loads(done.out)["answers"][0]["marks"]) == (1, None)
+    simulator.clear_faults()
+    assert command("grade", "a", "--problems", "in.json").code == mended
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["a"], "--problems"),
+        (["missing"], "not a folder"),
+        (["known", "--problems", "in.json"], "named after a problem"),
+        (["a", "--problems", "in.json", "--references", "known"], "named after a problem"),
+        (["a", "--problems", "in.json", "--references", "known/x.tex"], "Name a folder"),
+    ],
+)
+def test_bad_input_is_refused_before_any_call(simulator, flags, words):
+    write(**{"a/prob-001.tex": "Proof.", "known/x.tex": "Proof."})
+    done = command("grade", *flags)
+    assert (done.code, words in done.err, simulator.served()) == (2, True, [])
+
+
+@pytest.mark.parametrize(("given", "mark"), [("−0.5", -0.5), ("**+1**", 1), ("1/2", 0.5), ("$0$.", 0)])
+def test_marks_are_read_as_models_write_them(given, mark):
+    reply = f"<correctness>1</correctness><correctness>{given}</correctness>"
+    assert read_marks(reply + "<exposition>1</exposition><attribution>0</attribution>")[0].correctness == mark
+
+
+@pytest.mark.parametrize("given", ["", "7", "nan", "1e9999", "1/0", "0.9", "1 or 0"])
+def test_what_is_not_a_mark_is_asked_for_again(given):
+    with pytest.raises(UnparseableError):
+        read_marks(
+            f"<correctness>{given}</correctness><exposition>1</exposition><attribution>0</attribution>"
+        )
+
+
+def test_anonymising_keeps_the_mathematics():
+    tex = "\\author[1]{A \\} B}50\\% of $\\acme$ by Acme%Acme\n\\verb|%x| \\authority{x} \\thanks{open"
+    assert (
+        anonymised(tex, ["acme"])
+        == "50\\% of $\\acme$ by [withheld]%\n\\verb|%x| \\authority{x} \\thanks{open"
+    )
