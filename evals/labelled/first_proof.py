@@ -37,7 +37,7 @@ def read_first_proof(root: Path, batch: int) -> LabelledData:
         name=f"First Proof Batch {batch}",
         credit="First Proof and its referees",
         proofs=proofs,
-        notes=tuple(checkout.notes),
+        notes=tuple(dict.fromkeys(checkout.notes)),
     )
 
 
@@ -77,7 +77,7 @@ class _Checkout:
             votes=tuple(votes),
             score=mean(scores) if scores else None,
             admitted_partial=scores.count(0) > len(scores) / 2,
-            reference=_optional_text(self._part("human-solution") / folder / "human-solution.tex"),
+            reference=self._reference(folder),
             source=self._relative(path),
         )
 
@@ -88,6 +88,14 @@ class _Checkout:
         return _optional_text(self._part("problems") / folder / "problem.tex") or self._inputs.get(
             problem, ""
         )
+
+    def _reference(self, folder: str) -> str:
+        path = self._part("human-solution") / folder / "human-solution.tex"
+        text = _optional_text(path)
+        if _ANNOTATED.search(text):
+            self.notes.append(f"{self._relative(path)} is no reference: it carries a referee's comments.")
+            return ""
+        return text
 
     def _reports(self, folder: Path) -> dict[str, str]:
         reports = {}
@@ -133,4 +141,6 @@ def _fault(text: str, statement: str) -> str:
         return "it is missing or empty, and the reports' copies carry the referees' comments"
     if _ANNOTATED.search(text):
         return "it carries a referee's comments"
+    if _ANNOTATED.search(statement):
+        return "the statement that it answers carries a referee's comments"
     return "" if statement else "the statement that it answers is not in the checkout"

@@ -13,7 +13,8 @@ _CHANGES = r"(?:revis\w+|corrections?|changes|edits)"
 # The form's four choices. Looser words count only where none of these is used.
 _CHOICES = re.compile(
     r"(?P<both>\b(?:minor|major)(?: revis\w+)?\W{1,3}(?:(?:to|or|and)\W)?(?:major|minor) revis)"
-    r"|(?P<yes>\bflawless|\bminor revis)|\b(?:major|substantial|significant) revis|\breject"
+    r"|(?P<yes>(?:^|\bessentially |\b(?:submission|solution|paper) is )flawless|\bminor revis)"
+    r"|\b(?:major|substantial|significant) revis|\breject"
 )
 _LOOSER = re.compile(
     rf"(?P<yes>\b(?:accept\w*|publi\w+)(?: \w+){{0,3}} (?:as[ -]is|minor {_CHANGES})"
@@ -22,15 +23,21 @@ _LOOSER = re.compile(
 )
 _CLAUSE_END = re.compile(
     r"[.;!]\s|[.!]$|\b(?:but|because|since|although|though|however|therefore|hence|so)\b|, (?:and|as|which)\b"
+    r"|\band (?=(?:i|we|(?:it|the \w+|this \w+) should)\b)"
 )
 _HEDGE = re.compile(r"\b(?:if|unless|otherwise|whether|between|assuming|provided|would have)\b|\?")
 _NEGATION = re.compile(
     r"(?:\b(?:not|no|never|nor|neither|cannot|without|than|beyond|hardly|far from|short of|instead of)|n't)"
-    r"\b[^,:]*$"
+    r"\b(?:[^,:]|, n?or\b)*$"
+)
+# What follows a choice that is named only to be ruled out: "minor revisions would not suffice".
+_DISMISSAL = re.compile(
+    r"\w*(?: alone)? (?:(?:would|will|is|are|seems?|do|does|can|could)(?: be)? ?"
+    r"(?:not|n't|too|insufficient|unfair|harsh)|won't|can't)\b"
 )
 
 _HEADING = re.compile(r"\\(?:(?:sub)*section|paragraph)\*?\s*\{([^{}]*)\}")
-_SCORE_LINE = re.compile(r"\bscore\s*:[ \t]*\n?(.*)")
+_SCORE_LINE = re.compile(r"(?:\bscore\s*:[ \t]*\n?|^[ \t]*score +(?=[-+.\d]))(.*)", re.MULTILINE)
 _SCORE = re.compile(
     r"\s*([-+]?) *(1/2|0?[.,]50?|[01](?:\.0+)?)(?![.,]?\d)(?!\s*(?:[-/,(]*\s*(?:or|to)|[-/])\s*[-+]?[\d.])"
 )
@@ -99,7 +106,7 @@ def _votes(text: str, words: re.Pattern[str], only_with: str = "") -> set[bool]:
         for match in words.finditer(clause):
             if match.lastgroup == "both":
                 votes |= {True, False}
-            elif not _NEGATION.search(clause[: match.start()]):
+            elif not (_NEGATION.search(clause[: match.start()]) or _DISMISSAL.match(clause, match.end())):
                 votes.add(match.lastgroup == "yes")
     return votes
 

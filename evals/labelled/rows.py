@@ -16,6 +16,7 @@ MOST_BYTES = 1024 * 1024 * 1024
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 20
+_PARQUET_END = b"PAR1"
 _VALUE = re.compile(r"[^\s,\ufeff]")
 # A number keeps its spelling, so that the id 1.10 is not 1.1.
 _DECODER = json.JSONDecoder(parse_float=str, parse_int=str, strict=False)
@@ -65,10 +66,17 @@ def _parquet(path: Path) -> Iterator[dict[str, object]]:
     from arro3.io import read_parquet
 
     try:
+        # The library would print a Rust panic for a Git LFS pointer or a download that was cut short.
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - len(_PARQUET_END)))
+            if file.read() != _PARQUET_END:
+                raise ValueError("its footer is missing")
         for batch in read_parquet(path):
             columns = [column.to_pylist() for column in batch.columns]
             yield from (dict(zip(batch.column_names, row, strict=True)) for row in zip(*columns, strict=True))
-    except Exception as error:  # noqa: BLE001 - the library raises plain Exception.
+    except (KeyboardInterrupt, SystemExit, GeneratorExit):
+        raise
+    except BaseException as error:  # noqa: BLE001 - a Rust panic is no Exception, and cannot be imported.
         raise InputError(
             f"{path} cannot be read as Parquet: {error}. Fetch it again; in a clone, run `git lfs pull`."
         ) from None

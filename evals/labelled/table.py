@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from qedflow.core.errors import InputError
 from qedflow.core.inputs.backslashes import restore_commands
@@ -14,7 +14,7 @@ from qedflow.evals.labelled.votes import PASSING_SCORE, majority, numbered
 # In order of preference.
 _STATEMENT = ("statement", "problemstatement", "problemtext", "question", "theorem", "latex", "problem")
 _PROOF = ("proof", "manuscript", "prooftext", "text", "submission", "response", "solution", "answer")
-_LABEL = ("correct", "label", "iscorrect", "verdict", "humanlabel", "groundtruth", "valid", "pass", "grade")
+_LABEL = ("humanlabel", "correct", "label", "iscorrect", "groundtruth", "verdict", "valid", "pass", "grade")
 _VOTES = ("votes",)
 _SCORE = ("score", "correctness")
 _ID = ("problemid", "questionid")
@@ -45,7 +45,17 @@ def read_table(name: str, rows: Sequence[Row]) -> LabelledData:
                 f"{proof.source}: problem {quote(proof.problem)} has another statement in {first.source}. "
                 "Give each problem an id of its own."
             )
-    return LabelledData(name=name, credit=f"the authors of {name}", proofs=numbered(proofs))
+    return LabelledData(
+        name=name, credit=f"the authors of {name}", proofs=numbered(proofs), notes=tuple(_choices(rows[0]))
+    )
+
+
+def _choices(row: Row) -> Iterator[str]:
+    """The other column may be the one that the user meant, so the choice is never silent."""
+    for what, columns in (("proof", _PROOF), ("label", _LABEL)):
+        present = [quote(column) for column in columns if column in row.cells]
+        if len(present) > 1:
+            yield f"The {what} is read from the column {present[0]}, not from {' or '.join(present[1:])}."
 
 
 def read_label(value: object, place: str) -> bool | None:
