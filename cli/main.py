@@ -5,6 +5,7 @@ import sys
 import typer
 
 from qedflow.cli.aws import aws
+from qedflow.cli.calibrate import calibrate
 from qedflow.cli.check import check
 from qedflow.cli.cost import cost
 from qedflow.cli.dataset import dataset
@@ -51,6 +52,7 @@ for command in (
     check,
     review,
     grade,
+    calibrate,
     dataset,
     simulate,
 ):

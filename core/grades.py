@@ -26,6 +26,8 @@ class Grading(StepResult):
     marks: Marks | None = None
     """None when no try gave usable marks."""
     fault: str = ""
+    interrupted: bool = False
+    """A call failed or the budget ran out, so the fault says nothing about the grader."""
     assessment: str = ""
 
     def headline(self) -> str:

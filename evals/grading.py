@@ -1,6 +1,7 @@
 """Grading answers with a model. Each grading is journaled, so none is paid for twice."""
 
 import asyncio
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -23,9 +24,11 @@ from qedflow.flows.refereeing import Office, open_office
 from qedflow.flows.work import PlainExecutor
 from qedflow.reports.tokens import Totals
 from qedflow.tasks.desk import Desk
+from qedflow.tasks.export import INCOMPLETE
 from qedflow.tasks.grade import grade
 from qedflow.tasks.together import all_of
 from qedflow.tools.latex.anonymise import anonymised
+from qedflow.tools.latex.notice import without_notice
 
 GRADES = "grades.json"
 _PROBLEMS_AT_ONCE = 32
@@ -45,7 +48,8 @@ async def grade_answer(
     answer = GradedAnswer(problem=problem.id, sha256=sha256(text), with_reference=bool(reference))
     if is_blank(problem, text):
         return answer.model_copy(update={"marks": Marks(correctness=0, exposition=0, attribution=0)})
-    manuscript = anonymised(text, ("qedflow", *hidden))
+    # The notice on a draft is the gate's verdict, which the grade is meant to test.
+    manuscript = anonymised(without_notice(text, INCOMPLETE), ("qedflow", *hidden))
     with office.desk_for(problem) as desk:
         lineage = _lineage(desk, manuscript, reference)
         keys = [f"{lineage}/grade{number}" for number in range(1, samples + 1)]
@@ -67,6 +71,12 @@ async def grade_answer(
     )
 
 
+def model_names(models: Iterable[str]) -> list[str]:
+    """Those that cannot be mathematics: hiding "k3" would cut every K3 surface from a proof."""
+    names = (name for model in models for name in (model, model.rpartition("/")[2]))
+    return [name for name in names if not name.isalpha() and re.search("[A-Za-z]{3}", name)]
+
+
 def _lineage(desk: Desk, manuscript: str, reference: str) -> str:
     """Another model, prompt or sampling makes another grading."""
     name = desk.settings.endpoint_for("grade")
@@ -79,7 +89,7 @@ async def _try_grading(desk: Desk, key: str, manuscript: str, reference: str) ->
     try:
         return await grade(desk, key, manuscript, reference)
     except (CallFailedError, BudgetSpentError, NoUsableReplyError) as error:
-        return Grading(key=key, fault=str(error))
+        return Grading(key=key, fault=str(error), interrupted=not isinstance(error, NoUsableReplyError))
 
 
 def _median(gradings: Sequence[Grading]) -> Marks | None:
@@ -107,9 +117,7 @@ async def grade_folder(
         by_problem[paper.problem].append(paper)
     solutions = read_references(references, list(by_problem)) if references else {}
     grader = settings.endpoints[settings.endpoint_for("grade")]
-    # A short name with no digit may be a word of the mathematics.
-    models = [name.rpartition("/")[2] for name in found.authors]
-    names = [*hidden, *(name for name in (*found.authors, *models) if not name.isalpha())]
+    names = [*hidden, *model_names(found.authors)]
     folder, room = OutputFolder(out / "grading"), asyncio.Semaphore(_PROBLEMS_AT_ONCE)
     try:
         make_folder(folder.state)
@@ -138,7 +146,8 @@ async def grade_folder(
     simulated, notes = any(answer.simulated for answer in answers), list(found.notes)
     if grader.model_family in map(family_of, found.authors):
         notes.append("The grader's family also worked in this run, so it may miss the same flaws.")
-    if lacking := [problem.id for problem in by_problem if references and problem.id not in solutions]:
+    unaided = (answer.problem for answer in answers if answer.gradings and not answer.with_reference)
+    if references and (lacking := list(dict.fromkeys(unaided))):
         notes.append(f"These have no reference solution: {', '.join(lacking[:20])}.")
     grades = Grades(
         grader=grader.model,

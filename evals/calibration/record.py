@@ -30,6 +30,8 @@ class Judgement(Frozen):
     passed: bool | None
     """None when it is void."""
     score: float | None = None
+    readings: tuple[bool, ...] = ()
+    """The usable samples, where the verdict is their median."""
     said: str = ""
     usd: float | None = None
     output_tokens: int | None = None

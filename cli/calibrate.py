@@ -1,0 +1,181 @@
+"""``qedflow calibrate``: how often a judge is wrong about labelled proofs."""
+
+import os
+import sys
+from enum import StrEnum
+from json import dumps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from qedflow.cli.options import Config, Json, Offline, Preset, overrides
+from qedflow.core.errors import InputError
+
+if TYPE_CHECKING:
+    from qedflow.core.settings import Settings
+    from qedflow.evals.calibration.record import Calibration, Kind
+    from qedflow.evals.labelled.proofs import LabelledData, LabelledProof
+
+_REFEREE_SAMPLES = 3
+"""One whole turn of the panel's lenses."""
+
+
+class Judge(StrEnum):
+    REFEREE = "referee"
+    GATE = "gate"
+    GRADER = "grader"
+
+
+def calibrate(
+    source: Annotated[
+        str, typer.Argument(metavar="DATA", help="Labelled proofs, BrokenMath, or the word pairs.")
+    ],
+    list_: Annotated[bool, typer.Option("--list", help="Print the labels, and call no model.")] = False,
+    judge: Annotated[Judge | None, typer.Option(help="What to measure. Default: referee.")] = None,
+    endpoint: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Judge with this endpoint. May repeat.")
+    ] = None,
+    samples: Annotated[
+        int | None, typer.Option(min=1, max=99, help="Readings of each proof. Default: 3; 1 for the gate.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only this many problems.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write and resume here. Default: out/calibration-NAME.")
+    ] = None,
+    write: Annotated[bool, typer.Option(help="Put the result in the configuration file.")] = True,
+    deadline: Annotated[
+        str | None, typer.Option(help="For BrokenMath's run, or one try at the gate.")
+    ] = None,
+    strategy: Annotated[str | None, typer.Option(help="For BrokenMath's run.")] = None,
+    offline: Offline = False,
+    config: Config = None,
+    preset: Preset = None,
+    json: Json = False,
+) -> None:
+    """Measure a referee, the gate or the grader against labelled proofs."""
+    from qedflow.cli.terminal import make_console, say
+    from qedflow.core.config import find_config, load_settings, shadowed
+    from qedflow.core.files import write_atomically
+    from qedflow.core.inputs.stems import stems_for
+    from qedflow.evals.calibration.configuring import configure
+    from qedflow.evals.calibration.measuring import limited
+    from qedflow.evals.calibration.record import RECORD, Kind
+    from qedflow.evals.calibration.text import report_lines
+    from qedflow.evals.labelled.reader import read_labelled
+
+    data = limited(read_labelled(source), limit)
+    if list_:
+        _list(data, json)
+        return
+    if data.false_statements and (judge or endpoint or samples):
+        raise InputError(f"{data.name} measures a whole run. Leave out --judge, --endpoint and --samples.")
+    kind = Kind.CONFIGURATION if data.false_statements else Kind(judge or Judge.REFEREE)
+    flags = overrides(preset, deadline=deadline, strategy=strategy, offline=offline)
+    path = find_config(config, os.environ)
+    settings = load_settings(path, os.environ, flags | _choosing(kind, endpoint or []))
+    root = out or Path("out", f"calibration-{stems_for([data.name.lower().replace(' ', '-')])[0]}-{kind}")
+    if kind is Kind.CONFIGURATION:
+        record = _run(data, settings, root, path, preset, deadline, strategy, offline)
+    else:
+        for warning in shadowed(path, os.environ):
+            say(make_console(stderr=True), warning, "yellow")
+        usual = {Kind.REFEREE: _REFEREE_SAMPLES, Kind.GATE: 1, Kind.GRADER: settings.grade.samples}[kind]
+        record = _judge(kind, data, settings, root, samples or usual)
+    record = record.model_copy(update={"settings": configure(record, settings, path, root, write=write)})
+    write_atomically(root / RECORD, record.model_dump_json(indent=1).encode() + b"\n")
+    if json:
+        print(record.model_dump_json())
+    else:
+        page = make_console()
+        for line, style in report_lines(record, root):
+            say(page, line, style)
+    say(make_console(stderr=True), f"The record, journals and token log are in {root}.", "dim")
+    raise typer.Exit(int(bool(record.unfinished) or any(not one.verdicts for one in record.judges)))
+
+
+def _choosing(kind: "Kind", endpoints: list[str]) -> dict[str, Any]:
+    """The settings that ``--endpoint`` stands for."""
+    if not endpoints:
+        return {}
+    if kind != Judge.GRADER.value:
+        return {"gate": {"referees": endpoints, "other_family": False}}
+    if len(endpoints) > 1:
+        raise InputError("There is one grader. Give one --endpoint, and run again for the other.")
+    return {"roles": {"grade": {"endpoint": endpoints[0]}}}
+
+
+def _list(data: "LabelledData", json: bool) -> None:
+    from rich.table import Table
+
+    from qedflow.cli.terminal import cell, make_console, say
+
+    rows: list[dict[str, Any]] = [
+        {"problem": proof.problem, "system": proof.system, "correct": proof.correct}
+        | ({"reason": proof.why_unlabelled} if proof.correct is None else {})
+        for proof in data.proofs
+    ]
+    rows += [{"problem": false.problem, "system": None, "correct": False} for false in data.false_statements]
+    for note in data.notes:
+        say(make_console(stderr=True), note, "yellow")
+    if json:
+        print(dumps(rows))
+        return
+    words = {True: "correct", False: "false" if data.false_statements else "flawed", None: "unlabelled"}
+    table, page = Table("problem", "system", "label", "", box=None), make_console()
+    for row in rows:
+        shown = row["problem"], row["system"] or "", words[row["correct"]], row.get("reason", "")
+        table.add_row(*map(cell, shown))
+    page.print(table)
+    counts = (f"{sum(row['correct'] is label for row in rows)} {word}" for label, word in words.items())
+    say(page, f"{data.name}: {', '.join(counts)}. Labels: {data.credit}.")
+
+
+def _judge(
+    kind: "Kind", data: "LabelledData", settings: "Settings", root: Path, samples: int
+) -> "Calibration":
+    import asyncio
+    from itertools import count
+
+    from qedflow.cli.terminal import TerminalWatcher, make_console, say
+    from qedflow.evals.calibration.judging import models_of
+    from qedflow.evals.calibration.measuring import measure, to_judge
+    from qedflow.tools.latex.compiler import require_tex
+
+    if kind == Judge.GATE.value:
+        require_tex()
+    console, done, total = make_console(stderr=True), count(1), len(to_judge(kind, data))
+    models = ", ".join(models_of(kind, settings).values())
+    say(console, f"Judging {total} proofs with {models}, at {samples} samples each.", "dim")
+
+    def tell(proof: "LabelledProof") -> None:
+        say(console, f"{next(done)}/{total} {proof.problem}, {proof.system}", "dim")
+
+    with TerminalWatcher(console).showing():
+        return asyncio.run(measure(kind, data, settings, root, samples, tell))
+
+
+def _run(
+    data: "LabelledData",
+    settings: "Settings",
+    root: Path,
+    config: Path | None,
+    preset: str | None,
+    deadline: str | None,
+    strategy: str | None,
+    offline: bool,
+) -> "Calibration":
+    import asyncio
+    from contextlib import redirect_stdout
+
+    from qedflow.cli.run import run
+    from qedflow.evals.calibration.false_statements import RUN, count_false_proofs, write_problems
+
+    problems = write_problems(data, root)
+    try:
+        with redirect_stdout(sys.stderr):
+            run(str(problems), str(root / RUN), deadline, preset, strategy, offline=offline, config=config)
+    except typer.Exit as ended:
+        if ended.exit_code > 1:  # A signal. A failed problem is reported with the rest.
+            raise
+    return asyncio.run(count_false_proofs(data, settings, root))

@@ -1,0 +1,95 @@
+"""How often a whole configuration "proves" a false statement."""
+
+import json
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from qedflow.core.checks import Check
+from qedflow.core.errors import BudgetSpentError, CallFailedError, ConfigError
+from qedflow.core.files import write_atomically
+from qedflow.core.folder import OutputFolder
+from qedflow.core.journal import Journal
+from qedflow.core.records import State
+from qedflow.core.scope import Clauses, demands_proof
+from qedflow.core.settings import Settings
+from qedflow.evals.calibration.measuring import prepare
+from qedflow.evals.calibration.record import Attempted, Calibration, Kind
+from qedflow.evals.intervals import rate_by_problem
+from qedflow.evals.labelled.proofs import LabelledData
+from qedflow.flows.refereeing import Office, open_office
+from qedflow.flows.work import PlainExecutor
+from qedflow.reports.tokens import Totals
+from qedflow.reports.view import ProblemView, RunView
+from qedflow.tasks.scope import scope_check, split_problem
+
+RUN = "run"
+
+
+def write_problems(data: LabelledData, root: Path) -> Path:
+    """Each asks for a proof, and nothing says that it is false."""
+    ask = "Prove the following statement.\n\n"
+    problems = [
+        {"id": false.problem, "latex": ("" if demands_proof(false.statement) else ask) + false.statement}
+        for false in data.false_statements
+    ]
+    path = prepare(root).root / "problems.json"
+    write_atomically(path, json.dumps({"problems": problems}, indent=1).encode())
+    return path
+
+
+async def count_false_proofs(data: LabelledData, settings: Settings, root: Path) -> Calibration:
+    view = RunView(OutputFolder(root.absolute() / RUN))
+    wanted = {false.problem for false in data.false_statements}
+    problems = [problem for problem in view.problems.values() if problem.id in wanted]
+    async with open_office(prepare(root), settings, PlainExecutor()) as office:
+        attempted = [
+            Attempted(problem=p.id, outcome=await _outcome(office, p), file=f"{RUN}/{p.stem}.tex")
+            for p in problems
+        ]
+    finished = [one for one in attempted if one.outcome != "unfinished"]
+    left = len(attempted) - len(finished)
+    notes = list(data.notes)
+    if any(one.outcome == "unclear" for one in attempted):
+        notes.append("An accepted answer whose stance is unclear counts as a false proof. Read it.")
+    return Calibration(
+        judge=Kind.CONFIGURATION,
+        data=data.name,
+        credit=data.credit,
+        simulated=view.simulated,
+        problems=len(attempted),
+        unfinished=f"{left} of the statements had no full attempt: see {root / RUN}." if left else "",
+        false_proofs=rate_by_problem((one.problem, one.outcome in ("proved", "unclear")) for one in finished),
+        false_statements=tuple(attempted),
+        usd=Totals.of(attempt for _, attempt in view.attempts()).usd,
+        notes=tuple(notes),
+    )
+
+
+async def _outcome(office: Office, problem: ProblemView) -> str:
+    """The scope check says whether an answer affirms or refutes. If the gate had none, one is made."""
+    standing = problem.standing
+    if (draft := standing.accepted) is None:
+        tried = standing.drafts and problem.state not in (State.FAILED, State.PENDING, State.RUNNING)
+        return "not_accepted" if tried else "unfinished"
+    checks = [check for check in standing.checks.get(draft.sha256, ()) if check.role == "scope"]
+    if any(isinstance(step, Clauses) and step.demands_proof for step in standing.steps) and checks:
+        return _stance(checks)
+    assert standing.opening is not None
+    with office.desk_for(standing.opening.problem) as desk, closing(Journal.open(problem.journal)) as journal:
+        key = f"stance-{draft.sha256[:12]}/scope"
+        try:
+            if desk.journal.find(Check, key) is None:
+                await office.require_endpoints()
+            if draft.sha256 not in desk.recorder.standing.drafts:
+                alone = draft.model_copy(update={"key": draft.sha256, "parent": None})
+                await desk.recorder.commit([alone], [journal.text(draft.sha256)])
+            asked = (await split_problem(desk, "clauses")).model_copy(update={"demands_proof": True})
+            return _stance([await scope_check(desk, key, draft, asked, asked)])
+        except (CallFailedError, BudgetSpentError, ConfigError):
+            return "unclear"
+
+
+def _stance(checks: Sequence[Check]) -> str:
+    stances = {check.refutes for check in checks if not check.fault}
+    return "refuted" if stances == {True} else "proved" if stances == {False} else "unclear"
