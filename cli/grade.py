@@ -36,7 +36,6 @@ def grade(
 
     from qedflow.cli.terminal import TerminalWatcher, make_console, say
     from qedflow.core.config import find_config, load_settings
-    from qedflow.core.grades import Marks
     from qedflow.evals.grading import grade_folder
 
     flags = overrides(preset, offline=offline) | ({"grade": {"samples": samples}} if samples else {})
@@ -51,21 +50,27 @@ def grade(
                 problems=problems,
                 out=out,
                 hidden=hide or (),
-                on_graded=lambda answer: say(console, f"Read {answer.file or answer.problem}.", "dim"),
+                on_graded=lambda answer: say(console, f"Read {answer.file}.", "dim") if answer.file else None,
             )
         )
     for note in grades.notes:
         say(console, note, "yellow")
     if json:
-        print(
-            dumps(grades.model_dump(mode="json") | {"mean": {a: grades.mean(a) for a in Marks.model_fields}})
-        )
+        print(dumps(grades.model_dump(mode="json") | {"mean": _means(grades)}))
     else:
         _print(grades)
     if ungraded := [answer for answer in grades.answers if answer.marks is None]:
-        say(console, f"{len(ungraded)} not graded, and left out of the means: {ungraded[0].fault}", "red")
+        say(console, f"{len(ungraded)} not graded, so there is no mean: {ungraded[0].fault}", "red")
         say(console, "The same command goes on. If the replies were unusable, raise retries.replies.", "dim")
         raise typer.Exit(1)
+
+
+def _means(grades: "Grades") -> dict[str, float | None]:
+    """Blanks are always graded, so a mean without some other answer would lean toward 0."""
+    from qedflow.core.grades import Marks
+
+    whole = all(answer.marks is not None for answer in grades.answers)
+    return {axis: grades.mean(axis) if whole else None for axis in Marks.model_fields}
 
 
 def _print(grades: "Grades") -> None:
@@ -83,7 +88,7 @@ def _print(grades: "Grades") -> None:
         shown = marks if answer.gradings else [marks[0], "", ""]
         used = "yes" if answer.with_reference and answer.gradings else ""
         table.add_row(*map(cell, (answer.file or answer.problem, answer.answer, *shown, each, used)))
-    means = ("" if (mean := grades.mean(axis)) is None else f"{mean:.2f}" for axis in axes)
+    means = ("" if mean is None else f"{mean:.2f}" for mean in _means(grades).values())
     table.add_row("mean", "", *means, style="bold")
     page.print(table)
     prices = [answer.usd for answer in grades.answers if answer.usd is not None]

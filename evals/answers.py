@@ -17,6 +17,8 @@ from qedflow.core.records import Opening
 from qedflow.core.results import Answer
 from qedflow.tools.latex.compiler import MAX_BYTES
 
+_ANSWER_SUFFIXES = (".tex", ".txt", ".md", ".pdf")
+
 
 class Paper(Frozen):
     problem: Problem
@@ -38,11 +40,16 @@ class Papers(Frozen):
 def read_papers(root: Path, problems: Path | None = None) -> Papers:
     if not root.is_dir():
         raise InputError(f"{root} is not a folder.")
-    if problems is not None:
+    folder = OutputFolder(root)
+    if not folder.manifest.exists():
+        if problems is None:
+            raise InputError(f"{root} is not a run's output folder, so it needs --problems FILE.")
         return _from_files(root, problems)
-    if not OutputFolder(root).manifest.exists():
-        raise InputError(f"{root} is not a run's output folder, so name its problems with --problems FILE.")
-    return _from_run(OutputFolder(root))
+    found, manifest = _from_files(root, problems) if problems else _from_run(folder), folder.read_manifest()
+    endpoints = manifest.settings.get("endpoints")
+    served = endpoints.values() if isinstance(endpoints, dict) else ()
+    authors = tuple(str(endpoint["model"]) for endpoint in served if isinstance(endpoint, dict))
+    return found.model_copy(update={"authors": authors, "simulated": manifest.simulated})
 
 
 def read_references(path: Path, problems: Sequence[Problem]) -> dict[str, str]:
@@ -79,19 +86,19 @@ def _from_run(folder: OutputFolder) -> Papers:
             notes.append(f"The run has not finished {listed.id!r}.")
         answer = entry.answer.value if entry is not None and ours else ""
         papers.append(Paper(problem=opening.problem, file=file.name, text=text, answer=answer))
-    endpoints = manifest.settings.get("endpoints")
-    served = endpoints.values() if isinstance(endpoints, dict) else ()
-    authors = tuple(str(endpoint["model"]) for endpoint in served if isinstance(endpoint, dict))
-    return Papers(papers=tuple(papers), authors=authors, simulated=manifest.simulated, notes=tuple(notes))
+    return Papers(papers=tuple(papers), notes=tuple(notes))
 
 
 def _from_files(root: Path, source: Path) -> Papers:
     found = read_problems(source)
-    problems, papers, notes = found.problems, [], list(found.warnings)
+    problems, notes = found.problems, list(found.warnings)
+    papers: list[Paper] = []
     for file in _files(root, ("*",), (".tex",)):
         if file.samefile(source):
             continue
         if problem := problems[0] if len(problems) == 1 else _named(file.stem, problems):
+            if len(problems) > 1 and (twin := next((p for p in papers if p.problem is problem), None)):
+                raise InputError(f"Both {twin.file} and {file.name} answer {problem.id!r}. Keep one.")
             papers.append(Paper(problem=problem, file=file.name, text=read_text(file, MAX_BYTES)))
         else:
             notes.append(f"{file.name} is named after no problem, and is left out.")
@@ -99,10 +106,23 @@ def _from_files(root: Path, source: Path) -> Papers:
         raise InputError(f"No .tex file in {root} is named after a problem, as {problems[0].stem}.tex is.")
     answered = {paper.problem.id for paper in papers}
     if missing := [problem for problem in problems if problem.id not in answered]:
+        _refuse_unread_answers(root, problems, missing)
         notes.append(f"These have no file, and count as blank: {', '.join(p.id for p in missing[:20])}.")
         papers += [Paper(problem=problem, answer=Answer.BLANK) for problem in missing]
     order = {problem.id: number for number, problem in enumerate(problems)}
     return Papers(papers=tuple(sorted(papers, key=lambda p: order[p.problem.id])), notes=tuple(notes))
+
+
+def _refuse_unread_answers(root: Path, problems: Sequence[Problem], missing: Sequence[Problem]) -> None:
+    """An answer under a name like ``p3.tex.txt`` or ``p3 final.tex`` must not score a blank's 0."""
+    for path in sorted(root.iterdir()):
+        starts = (path.name[: gap.start()] for gap in re.finditer(r"[-_. ]|$", path.name))
+        problem = next(filter(None, (_named(start, problems) for start in reversed(list(starts)))), None)
+        if problem in missing and problem and (path.is_dir() or path.suffix.lower() in _ANSWER_SUFFIXES):
+            raise InputError(
+                f"{path} may answer {problem.id!r}, which would count as blank. "
+                f"Save that answer as {problem.stem}.tex, or move it away."
+            )
 
 
 def is_blank(problem: Problem, text: str) -> bool:

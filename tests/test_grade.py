@@ -12,11 +12,13 @@ from simulation import Simulator
 
 from qedflow.core.blank import blank_tex
 from qedflow.core.errors import UnparseableError
-from qedflow.evals.grading import read_grades
+from qedflow.evals.answers import read_papers
+from qedflow.evals.grading import model_names, read_grades
 from qedflow.simulator.manuscripts import Truth, write_manuscript
+from qedflow.tasks.export import INCOMPLETE
 from qedflow.tasks.grade import read_marks
 from qedflow.tools.latex.anonymise import anonymised
-from qedflow.tools.latex.notice import with_notice
+from qedflow.tools.latex.notice import with_notice, without_notice
 
 
 def manuscript(truth, extra=""):
@@ -92,7 +94,9 @@ def test_a_run_is_graded_when_its_other_endpoints_are_gone_and_an_edit_makes_the
     assert read_grades(run.root).answers[0].correct
     run.folder.tex("p0").write_text(manuscript(Truth.FLAWED))
     assert read_grades(run.root) is None
+    run.folder.tex("p0").write_text(with_notice(manuscript(Truth.FLAWED), INCOMPLETE))
     assert answer("grade", "run", "--samples", 1)["mean"]["correctness"] < 0
+    assert "did not pass" not in sent("run")
 
 
 @pytest.mark.slow
@@ -102,6 +106,7 @@ def test_an_answer_that_could_not_be_graded_is_never_a_zero(simulator, fault, me
     simulator.add_fault(fault, role="grade")
     done = command("grade", "a", "--problems", "in.json", "--json")
     assert (done.code, json.loads(done.out)["answers"][0]["marks"]) == (1, None)
+    assert json.loads(done.out)["mean"]["correctness"] is None
     simulator.clear_faults()
     assert command("grade", "a", "--problems", "in.json").code == mended
 
@@ -142,3 +147,40 @@ def test_anonymising_keeps_the_mathematics():
         anonymised(tex, ["acme"])
         == "50\\% of $\\acme$ by [withheld]%\n\\verb|%x| \\authority{x} \\thanks{open"
     )
+
+
+@pytest.mark.parametrize(
+    "name", ["Acme\nProver", "Acme~Prover", r"acme\_prover", "AcmeProver", "Acme--Prover", r"\\Acme Prover"]
+)
+def test_a_name_is_hidden_however_it_is_spaced(name):
+    assert "acme" not in anonymised(f"By {name}_v2.", ["Acme Prover"]).lower()
+
+
+def test_nothing_after_the_document_is_shown():
+    assert anonymised("Proof.\\end{document}\nMade by Acme") == "Proof.\\end{document}\n"
+
+
+def test_a_model_is_hidden_but_not_the_mathematics_that_shares_its_name():
+    names = model_names(["moonshotai/Kimi-K3", "k3", "lab/r1"])
+    assert anonymised("Kimi K3: a K3 surface, by (R1).", names) == "[withheld]: a K3 surface, by (R1)."
+
+
+def test_the_gates_notice_is_removed_and_an_admission_stays():
+    for tex in (manuscript(Truth.SOUND), with_notice(manuscript(Truth.SOUND), "Partial result.")):
+        assert without_notice(with_notice(tex, INCOMPLETE), INCOMPLETE) == tex
+
+
+@pytest.mark.parametrize(
+    "name", ["prob-003.tex.txt", "prob-003 final.tex", "p3.md", "prob-003/paper.tex", "Problem 1.tex"]
+)
+def test_an_answer_is_neither_taken_for_a_blank_nor_counted_twice(simulator, name):
+    write(**{"a/prob-001.tex": "Proof.", f"a/{name}": "Proof."})
+    done = command("grade", "a", "--problems", "in.json")
+    assert (done.code, name.partition("/")[0] in done.err, simulator.served()) == (2, True, [])
+
+
+def test_a_run_keeps_its_label_and_authors_when_its_problems_are_named():
+    run = Recorded(Path("run").absolute(), "one", simulated=True)
+    write(**{"run/p0.tex": "Proof.", "in.json": '[{"id": "one", "latex": "Prove it."}]'})
+    found = read_papers(run.root, Path("in.json"))
+    assert (found.simulated, found.authors) == (True, ("k3",))

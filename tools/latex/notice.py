@@ -26,6 +26,11 @@ def with_notice(tex: str, text: str) -> str:
     return add_to_preamble(tex, [_OPENING + notice + _CLOSING])
 
 
+def without_notice(tex: str, text: str) -> str:
+    """Undo ``with_notice``, for a text of plain words."""
+    return tex.replace(f"{_OPENING}{text}{_CLOSING}\n", "").replace(rf"\par {text}{_CLOSING}", _CLOSING)
+
+
 def _literal(character: str) -> str:
     if character in '\\{}$&#^_%~<>|"`*':
         return rf"{{\ttfamily\mdseries\symbol{{{ord(character)}}}}}"
