@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
@@ -64,7 +64,7 @@ def split_of(statement: str, validation: float) -> str:
 
 def write_dataset(runs: Sequence[OutputFolder], out: Path, validation: float) -> Summary:
     skipped: list[str] = []
-    sources = _sources(runs, skipped)
+    sources = _sources(runs, validation, skipped)
     if len({source.simulated for group in sources.values() for source in group}) > 1:
         raise InputError("Some of these runs are simulated and some are real. Export each kind on its own.")
     simulated = any(source.simulated for group in sources.values() for source in group)
@@ -89,12 +89,13 @@ def write_dataset(runs: Sequence[OutputFolder], out: Path, validation: float) ->
     return summary
 
 
-def _sources(runs: Sequence[OutputFolder], skipped: list[str]) -> dict[str, list[_Source]]:
+def _sources(runs: Sequence[OutputFolder], validation: float, skipped: list[str]) -> dict[str, list[_Source]]:
     """By statement, since runs may give one problem two ids, or one id to two problems."""
     sources = defaultdict(list)
     for run in runs:
         manifest = run.read_manifest()
         settings = Settings.model_validate(manifest.settings)
+        sides: dict[str, str] = {}
         for path in (
             *(run.journal(p.stem) for p in manifest.problems),
             *sorted(run.set_aside.glob("*/*.db")),
@@ -105,22 +106,33 @@ def _sources(runs: Sequence[OutputFolder], skipped: list[str]) -> dict[str, list
             except JournalError as error:
                 skipped.append(str(error))
                 continue
-            if opening is not None:
+            if opening is None:
+                continue
+            side = split_of(opening.problem.latex, validation)
+            # A statement from before a correction is nearly the same problem, and must not cross the split.
+            if sides.setdefault(opening.problem.id, side) == side:
                 source = _Source(path, opening.problem.id, settings, manifest.simulated)
                 sources[" ".join(opening.problem.latex.split())].append(source)
     return sources
 
 
-def _mine(source: _Source, skipped: list[str]) -> Iterator[Example]:
+def _mine(source: _Source, skipped: list[str]) -> list[Example]:
     own = source.settings.run.prompts
     prompts, standing = Prompts(own if own and own.is_dir() else None), Standing()
     try:
         with closing(Journal.open(source.journal)) as journal:
             journal.verify()
             standing.catch_up(journal)
-            yield from Miner(journal, standing, prompts, source.settings.latex.max_pages).examples()
+            examples = list(Miner(journal, standing, prompts, source.settings.latex.max_pages).examples())
     except JournalError as error:
         skipped.append(str(error))
+        return []
+    if examples and standing.simulated != source.simulated:  # --restart keeps a rehearsal's journal.
+        skipped.append(
+            f"{source.journal} is {'' if standing.simulated else 'not '}simulated, unlike its run."
+        )
+        return []
+    return examples
 
 
 def _distinct(examples: Iterable[Example]) -> tuple[list[Example], int]:

@@ -13,6 +13,8 @@ from workbench import STATEMENT, Workbench
 from qedflow.core.checks import Check, Verdict
 from qedflow.core.findings import Finding
 from qedflow.core.journal import Journal
+from qedflow.core.problem import Problem
+from qedflow.core.records import Opening
 from qedflow.evals.dataset import split_of
 from qedflow.simulator.manuscripts import Truth, read_truth
 
@@ -92,3 +94,27 @@ def test_simulated_and_real_runs_are_not_mixed(run):
     done = command("dataset", run.root, "real")
     assert (done.code, "simulated" in done.err) == (2, True)
     assert command("dataset", "nowhere").code == 2
+
+
+def restarted(run, statement, *, simulated):
+    """A run whose problem began again, with the fixture's journal set aside."""
+    again = Recorded(Path("again").absolute(), "p", simulated=simulated)
+    (again.folder.set_aside / "001-p0").mkdir(parents=True)
+    shutil.copy(run.folder.journal("p0"), again.folder.set_aside / "001-p0")
+    again.folder.journal("p0").unlink()
+    problem = Problem(id="p", latex=statement, stem="p0")
+    Journal.create(again.folder.journal("p0"), Opening(problem=problem, strategy="rlcr"))
+    return again.root
+
+
+def test_a_simulated_journal_that_a_real_run_set_aside_is_not_exported_as_real(run):
+    done = command("dataset", restarted(run, STATEMENT, simulated=False), "--out", "data", "--validation", 0)
+    assert (done.code, "simulated" in done.err, rows("proofs")) == (1, True, [])
+
+
+def test_a_corrected_problem_does_not_cross_the_split(run):
+    wordings = (f"{STATEMENT} Assume n > {n}." for n in range(99))
+    corrected = next(text for text in wordings if split_of(text, 0.5) != split_of(STATEMENT, 0.5))
+    root = restarted(run, corrected, simulated=True)
+    assert not any(answer("dataset", root, "--validation", 0.5)["rows"].values())
+    assert export(root)["rows"]["proofs.train.jsonl"] == 3
