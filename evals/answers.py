@@ -1,5 +1,6 @@
 """The answers in a folder, each with its problem and any reference solution."""
 
+import os
 import re
 from collections.abc import Sequence
 from contextlib import closing
@@ -96,12 +97,13 @@ def _from_files(root: Path, source: Path) -> Papers:
     for file in _files(root, ("*",), (".tex",)):
         if file.samefile(source):
             continue
+        name = os.fsencode(file.name).decode(errors="replace")  # A zip from Windows may not use UTF-8.
         if problem := problems[0] if len(problems) == 1 else _named(file.stem, problems):
             if len(problems) > 1 and (twin := next((p for p in papers if p.problem is problem), None)):
                 raise InputError(f"Both {twin.file} and {file.name} answer {problem.id!r}. Keep one.")
-            papers.append(Paper(problem=problem, file=file.name, text=read_text(file, MAX_BYTES)))
+            papers.append(Paper(problem=problem, file=name, text=read_text(file, MAX_BYTES)))
         else:
-            notes.append(f"{file.name} is named after no problem, and is left out.")
+            notes.append(f"{name} is named after no problem, and is left out.")
     if not papers:
         raise InputError(f"No .tex file in {root} is named after a problem, as {problems[0].stem}.tex is.")
     answered = {paper.problem.id for paper in papers}

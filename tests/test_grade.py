@@ -184,3 +184,11 @@ def test_a_run_keeps_its_label_and_authors_when_its_problems_are_named():
     write(**{"run/p0.tex": "Proof.", "in.json": '[{"id": "one", "latex": "Prove it."}]'})
     found = read_papers(run.root, Path("in.json"))
     assert (found.simulated, found.authors) == (True, ("k3",))
+
+
+@pytest.mark.slow
+def test_files_from_windows_are_graded_whatever_their_names(simulator):
+    write(**{"a/r\udce9sum\udce9.tex": "Notes."})
+    Path("a/prob-001.tex").write_text(manuscript(Truth.SOUND), encoding="utf-16", newline="\r\n")
+    grades = answer("grade", "a", "--problems", "in.json", "--samples", 1)
+    assert grades["answers"][0]["marks"]["correctness"] == 1 and "named after no" in grades["notes"][0]
