@@ -89,7 +89,8 @@ def calibrate(
     else:
         page = make_console()
         for line, style in report_lines(record, root):
-            say(page, line, style)
+            for part in line.split("\n"):
+                say(page, part, style)
     say(make_console(stderr=True), f"The record, journals and token log are in {root}.", "dim")
     raise typer.Exit(int(bool(record.unfinished) or any(not one.verdicts for one in record.judges)))
 
@@ -146,7 +147,7 @@ def _judge(
         require_tex()
     console, done, total = make_console(stderr=True), count(1), len(to_judge(kind, data))
     models = ", ".join(models_of(kind, settings).values())
-    say(console, f"Judging {total} proofs with {models}, at {samples} samples each.", "dim")
+    say(console, f"Judging {total} proofs with {models}, --samples {samples}.", "dim")
 
     def tell(proof: "LabelledProof") -> None:
         say(console, f"{next(done)}/{total} {proof.problem}, {proof.system}", "dim")

@@ -53,7 +53,7 @@ def simulator():
     with Simulator(latency=0) as simulator:
         endpoint = f'base_url = "{simulator.url}"\nmodel = "{SIMULATOR_NAME}"  # Ours.\n'
         prices = "prices = { input = 1.0, output = 5.0 }\n"
-        CONFIG.write_text(f"# Keep me.\n[endpoints.default]\n{endpoint}{prices}\n{LIGHT}")
+        CONFIG.write_text(f"# Keep me.\n[endpoints.default]\n{endpoint}{prices}\n# Light.\n{LIGHT}")
         yield simulator
 
 
@@ -109,7 +109,9 @@ def test_a_referee_is_measured_blind_and_its_rate_changes_the_passes_at_the_gate
 
     rate = load_settings(CONFIG, {}).endpoints["default"].miss_rate
     assert rate == pytest.approx(judge["false_acceptance"]["high"], abs=1e-3)
-    assert all(kept in CONFIG.read_text() for kept in ("# Keep me.", "# Ours.", "SIMULATED"))
+    assert all(
+        kept in CONFIG.read_text() for kept in ("# Keep me.", "# Ours.", "SIMULATED", "Light.\n[tools]")
+    )
     assert CONFIG.stat().st_mode & 0o777 == 0o640
     (seat,) = answer("review", "p.tex", "proof.tex")["terms"]["seats"]
     assert seat["passes"] > 7 and f"needs {seat['passes']} passes, in place of 7" in record["settings"][0]

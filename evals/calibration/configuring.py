@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import tomlkit
+from tomlkit.items import Item, Table
 
 from qedflow.core.admission import passes_needed
 from qedflow.core.chat import SIMULATOR_NAME
@@ -97,9 +98,17 @@ def _set(path: Path, key: tuple[str, ...], value: str | float, comment: str) -> 
         table = table[name]
     old = table.get(key[-1])
     theirs = old is not None and old.trivia.comment and "qedflow calibrate:" not in old.trivia.comment
-    table[key[-1]] = value
-    if isinstance(table, tomlkit.items.Table) and not theirs:
-        written: Any = table.item(key[-1])
-        written.comment(comment)
+    if isinstance(table, Table):
+        # The comments that end a table usually head the next one, so a new key goes above them.
+        body, tail = table.value.body, list[Item]()
+        while body and body[-1][0] is None:
+            tail.insert(0, body.pop()[1])
+        table[key[-1]] = value
+        body.extend((None, item) for item in tail)
+        if not theirs:
+            written: Any = table.item(key[-1])
+            written.comment(comment)
+    else:
+        table[key[-1]] = value
     write_privately(path, tomlkit.dumps(document))  # It may hold a key.
     path.chmod(mode)
