@@ -7,6 +7,7 @@ import typer
 from qedflow.cli.aws import aws
 from qedflow.cli.calibrate import calibrate
 from qedflow.cli.check import check
+from qedflow.cli.compare import compare
 from qedflow.cli.cost import cost
 from qedflow.cli.dataset import dataset
 from qedflow.cli.demo import demo
@@ -52,6 +53,7 @@ for command in (
     check,
     review,
     grade,
+    compare,
     calibrate,
     dataset,
     simulate,

@@ -231,7 +231,12 @@ def _with_keys_resolved(values: list[Given], environ: Mapping[str, str]) -> list
     return [*values, *resolved]
 
 
-def _validate(values: list[Given]) -> Settings:
+def as_overrides(path: Path, table: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings from another kind of file, with their keys checked and their paths taken from its folder."""
+    return _nested(list(_flatten(str(path), (), table, path.absolute().parent)))
+
+
+def _nested(values: list[Given]) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for _, key, value in values:
         table = tree
@@ -240,8 +245,12 @@ def _validate(values: list[Given]) -> Settings:
                 table[name] = {}
             table = table[name]
         table[key[-1]] = value
+    return tree
+
+
+def _validate(values: list[Given]) -> Settings:
     try:
-        return Settings.model_validate(tree)
+        return Settings.model_validate(_nested(values))
     except ValidationError as error:
         # One fault in a list also reports the list as too short.
         faults = {key_of(fault): fault for fault in reversed(error.errors(include_url=False))}

@@ -73,6 +73,10 @@ _ROLE_FOLLOWS: dict[Role, Role] = {
 """A role with no settings of its own takes these."""
 
 
+def leader_of(role: Role) -> Role:
+    return _ROLE_FOLLOWS.get(role, role)
+
+
 class Section(Frozen):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
 

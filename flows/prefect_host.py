@@ -115,7 +115,7 @@ class PrefectHost:
         self._children = children
         self._clock = clock
         ours = {ROOT_VARIABLE: str(folder.root), DEPLOYMENT_VARIABLE: deployment}
-        self._env = {**_TUNING, **environ, **_NO_TELEMETRY, **ours}
+        self.environ = {**_TUNING, **environ, **_NO_TELEMETRY, **ours}
         self._listener = listener
         self._address = Address(*listener.getsockname()[:2]) if listener else None
         self._lock = lock
@@ -192,7 +192,9 @@ class PrefectHost:
     ) -> "subprocess.Popen[bytes]":
         log_path = self._folder.log(name.replace("_", "-"))
         module = f"qedflow.flows.{name}"
-        return self._children.start(module, *arguments, env=self._env, log=log_path, pass_fds=pass_fds or ())
+        return self._children.start(
+            module, *arguments, env=self.environ, log=log_path, pass_fds=pass_fds or ()
+        )
 
     def stop_runner(self) -> None:
         """By SIGKILL, because on SIGTERM it would cancel the problems that it started."""

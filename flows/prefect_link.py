@@ -64,14 +64,26 @@ def link_prefect(
         log.warning("qedflow serve is up on this folder, so problems run with its environment variables.")
         api = served.api(environ)
         return PrefectLink(api, PrefectLauncher(api, served.deployment, ".", manifest, None), None)
-    if environ.get("PREFECT_API_URL"):
-        host = PrefectHost(folder, children, clock, environ, own_deployment(manifest.run_id))
-    else:
-        lock = stack.enter_context(host_lock(folder, wait=5))
-        try:
-            listener = Address("127.0.0.1", settings.port).listen()
-        except OSError:
-            listener = Address("127.0.0.1", 0).listen()
-        environ = with_password(embedded_environment(folder, Address(*listener.getsockname()), environ))
-        host = PrefectHost(folder, children, clock, environ, EMBEDDED_DEPLOYMENT, listener, lock.descriptor)
+    host = host_for(stack, folder, manifest.run_id, settings, children, clock)
     return PrefectLink(host.api, PrefectLauncher(host.api, host.deployment, ".", manifest, None), host)
+
+
+def host_for(
+    stack: ExitStack,
+    folder: OutputFolder,
+    run_id: str,
+    settings: PrefectSettings,
+    children: Children,
+    clock: Clock,
+) -> PrefectHost:
+    """A runner for the user's server, or else a server of the folder's own too."""
+    environ = dict(os.environ)
+    if environ.get("PREFECT_API_URL"):
+        return PrefectHost(folder, children, clock, environ, own_deployment(run_id))
+    lock = stack.enter_context(host_lock(folder, wait=5))
+    try:
+        listener = Address("127.0.0.1", settings.port).listen()
+    except OSError:
+        listener = Address("127.0.0.1", 0).listen()
+    environ = with_password(embedded_environment(folder, Address(*listener.getsockname()), environ))
+    return PrefectHost(folder, children, clock, environ, EMBEDDED_DEPLOYMENT, listener, lock.descriptor)

@@ -30,9 +30,9 @@ def current_settings(manifest: Manifest, environ: Mapping[str, str]) -> Settings
     stated = loaded.model_dump(mode="json", exclude_unset=True, exclude=None if loaded.preset else {"preset"})
     # What is deleted from the file goes, since it may be what the endpoint refused. A limit never just goes.
     limits = {"budget": started["budget"], "run": {"offline": started["run"]["offline"]}}
-    values = _merged(limits if has_file else started, stated)
+    values = merged(limits if has_file else started, stated)
     # The supervisor exports too, so the policy stays the one that it started with.
-    values = _merged(values, {"run": {name: started["run"][name] for name in ("export", "strategy")}})
+    values = merged(values, {"run": {name: started["run"][name] for name in ("export", "strategy")}})
     endpoints = {}
     for name, endpoint in (values.get("endpoints") or started["endpoints"]).items():
         variable = endpoint.get("api_key_env") or ("QEDFLOW_API_KEY" if name == DEFAULT_ENDPOINT else "")
@@ -49,9 +49,9 @@ def current_settings(manifest: Manifest, environ: Mapping[str, str]) -> Settings
         raise ConfigError(f"{source}: the run keeps {kept} from an earlier start, and {cause}.") from None
 
 
-def _merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(under)
+def merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    both = dict(under)
     for name, value in over.items():
         both_tables = isinstance(value, dict) and isinstance(under.get(name), dict)
-        merged[name] = _merged(under[name], value) if both_tables else value
-    return merged
+        both[name] = merged(under[name], value) if both_tables else value
+    return both

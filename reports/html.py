@@ -77,7 +77,7 @@ def render_report(
     ends += [p.standing.status.at for p in view.problems.values() if p.standing.status]
     ended = now if running else max([deadline.started_at, *ends, *(a.at for a in attempts[-1:])])
     axis = Axis(deadline.started_at, deadline.started_at, ended)
-    (style, style_hash), (script, script_hash) = _asset("report.css"), _asset("report.js")
+    (style, style_hash), (script, script_hash) = asset("report.css"), asset("report.js")
     page = environment().get_template("report.html.j2")
     return page.render(
         view=view,
@@ -174,7 +174,7 @@ def _link(path: Path, beside: Path) -> str:
 
 
 @cache
-def _asset(name: str) -> tuple[Markup, str]:
+def asset(name: str) -> tuple[Markup, str]:
     """Its text, and the hash by which the page's policy allows it and nothing else."""
     text = (TEMPLATES / name).read_text(encoding="utf-8")
     return Markup(text), "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()

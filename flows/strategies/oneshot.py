@@ -12,3 +12,12 @@ async def oneshot(desk: Desk) -> str:
         return f"The one attempt gave {written.headline()}."
     draft = await typeset(desk, "oneshot/compile", written)
     return (await gate(desk, "oneshot", draft, draft)).reason
+
+
+async def bare(desk: Desk) -> str:
+    """The model alone: no tools and no gate. Only the export policy ``draft`` ships its answer."""
+    written = await solve(desk, "bare/solve", Brief(tools=False))
+    if written.reply is None:
+        return f"The one attempt gave {written.headline()}."
+    draft = await typeset(desk, "bare/compile", written)
+    return f"The one attempt ({draft.headline()}) was not checked."

@@ -6,7 +6,7 @@ from importlib.metadata import entry_points
 
 from qedflow.core.errors import ConfigError
 from qedflow.flows.strategies.decompose import decompose
-from qedflow.flows.strategies.oneshot import oneshot
+from qedflow.flows.strategies.oneshot import bare, oneshot
 from qedflow.flows.strategies.population import population
 from qedflow.flows.strategies.portfolio import portfolio
 from qedflow.flows.strategies.rlcr import rlcr
@@ -22,6 +22,7 @@ STRATEGIES: dict[str, Strategy] = {
     "decompose": decompose,
     "rlcr": rlcr,
     "oneshot": oneshot,
+    "bare": bare,
 }
 
 

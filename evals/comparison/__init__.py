@@ -1,0 +1,1 @@
+"""Running an experiment's cells, and comparing runs."""

@@ -1,0 +1,81 @@
+"""An experiment's cells, and the most that their settings let them cost."""
+
+from pathlib import Path
+
+from qedflow.core.folder import OutputFolder
+from qedflow.core.frozen import Frozen
+from qedflow.core.settings import Settings
+from qedflow.evals.comparison.conduct import require_unchanged, run_folder
+from qedflow.evals.comparison.experiment import Experiment
+from qedflow.evals.comparison.traits import Traits
+from qedflow.flows.series import Turns
+
+
+class PlannedCell(Frozen):
+    name: str
+    factors: dict[str, str]
+    finished: int
+    most_usd: float | None
+    """For one run."""
+
+
+class Plan(Frozen):
+    cells: tuple[PlannedCell, ...]
+    repeats: int
+    runs: int
+    problems: int
+    most_seconds: float
+    most_usd: float | None
+    """Without the grading."""
+    grader: str
+    most_gradings: int
+
+
+def plan(experiment: Experiment, out: Path) -> Plan:
+    require_unchanged(experiment, out)
+    turns, repeats, problems = Turns.read(OutputFolder(out)), experiment.repeats, len(experiment.problems)
+    cells = [
+        PlannedCell(
+            name=cell.name,
+            factors=Traits.of(cell.settings, (), 0).factors,
+            finished=sum(turns.of(run_folder(out, cell, n + 1)).finished for n in range(repeats)),
+            most_usd=most_usd(cell.settings, problems),
+        )
+        for cell in experiment.cells
+    ]
+    ceilings, grading, runs = [cell.most_usd for cell in cells], experiment.grading, len(cells) * repeats
+    return Plan(
+        cells=tuple(cells),
+        repeats=repeats,
+        runs=runs,
+        problems=problems,
+        most_seconds=runs * grading.run.deadline,
+        most_usd=None if None in ceilings else repeats * sum(filter(None, ceilings)),
+        grader=grading.endpoints[grading.endpoint_for("grade")].model,
+        most_gradings=runs * problems * grading.grade.samples,
+    )
+
+
+def most_usd(settings: Settings, problems: int) -> float | None:
+    """None if nothing bounds it: a price is missing, or no budget counts input tokens."""
+    endpoints = [settings.endpoints[name] for name in settings.endpoints_in_use]
+    rates: dict[str, float] = {}
+    for endpoint in (endpoint for endpoint in endpoints if endpoint.rented):
+        if endpoint.gpus is None or endpoint.gpu_hour_usd is None:
+            return None
+        rates |= dict.fromkeys(endpoint.base_url, endpoint.gpus * endpoint.gpu_hour_usd)
+    rent = sum(rates.values()) * settings.run.deadline / 3600
+    prices = [endpoint.prices for endpoint in endpoints if not endpoint.rented]
+    if not prices:
+        return rent
+    if None in prices:
+        return None
+    dearest = max(max(price.input, price.output, price.cached or 0) for price in prices if price) / 1e6
+    bounds = [
+        limit.amount
+        * (problems if limit.scope == "problem" else 1)
+        * (1 if limit.measure == "usd" else dearest)
+        for limit in settings.limits
+        if limit.measure in ("usd", "tokens")
+    ]
+    return rent + min(bounds) if bounds else None

@@ -1,0 +1,75 @@
+"""One run and its grades, reduced to what a comparison needs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from qedflow.core.errors import InputError
+from qedflow.core.folder import OutputFolder
+from qedflow.core.grades import GradedAnswer, Grades
+from qedflow.core.problem import Problem
+from qedflow.evals.comparison.traits import BARE, Traits
+from qedflow.flows.series import has_ended
+from qedflow.reports.cost import run_cost
+from qedflow.reports.tokens import Totals
+from qedflow.reports.view import RunView
+
+
+@dataclass(frozen=True)
+class Tally:
+    root: Path
+    traits: Traits
+    grades: Grades | None
+    answers: dict[str, GradedAnswer | None]
+    """By problem id. None if it is unfinished or ungraded."""
+    usd: float | None
+    uncounted: int
+    """Metered calls with no token counts, which ``usd`` leaves out."""
+    output_tokens: int | None
+    untypeset: int
+    """Bare replies that became blanks."""
+    families: frozenset[str]
+    calls: dict[str, list[tuple[float, float]]]
+    """When each call to a rented replica started and ended."""
+    simulated: bool
+
+
+def statements(view: RunView) -> list[Problem]:
+    return [p.standing.opening.problem for p in view.problems.values() if p.standing.opening]
+
+
+def tally(root: Path, grades: Grades | None, *, clock_stopped: bool = False) -> Tally:
+    """With ``clock_stopped``, its deadline moved only by the time that it was down."""
+    view = RunView(OutputFolder(root))
+    settings, deadline = view.settings, view.manifest.deadline
+    if not settings.endpoints:
+        raise InputError(f"{root} names no model, so there is nothing to compare. Leave it out.")
+    allowed = deadline.ends_at - deadline.started_at
+    down = max(0.0, allowed - settings.run.deadline) if clock_stopped else 0.0
+    marked = {answer.problem: answer for answer in (grades.answers if grades else ()) if answer.marks}
+    attempts = [attempt for _, attempt in view.attempts()]
+    cost = run_cost(view, deadline.ends_at, running=False)
+    metered = [line for line in cost.endpoints if not line.rented]
+    usd = None if any(line.unpriced for line in metered) else cost.billed_usd
+    if usd is not None and cost.hours:
+        rent = sum(line.gpu_usd or 0 for line in cost.endpoints if line.rented)
+        usd -= rent * min(1.0, down / 3600 / cost.hours)
+    calls: dict[str, list[tuple[float, float]]] = {}
+    for attempt in attempts:
+        if (endpoint := settings.endpoints.get(attempt.endpoint_name)) and (
+            endpoint.rented or endpoint.slots
+        ):
+            calls.setdefault(attempt.replica, []).append((attempt.started_at, attempt.at))
+    drafts = [draft for problem in view.problems.values() for draft in problem.standing.solutions]
+    return Tally(
+        root=root,
+        traits=Traits.of(settings, statements(view), settings.run.deadline if clock_stopped else allowed),
+        grades=grades,
+        answers={p.id: marked.get(p.id) if has_ended(p) else None for p in view.problems.values()},
+        usd=usd,
+        uncounted=sum(line.unreported for line in metered),
+        output_tokens=Totals.of(attempts).output_tokens,
+        untypeset=sum(not draft.shippable for draft in drafts) if settings.run.strategy == BARE else 0,
+        families=frozenset(settings.endpoints[name].model_family for name in settings.endpoints_in_use),
+        calls=calls,
+        simulated=view.simulated or bool(grades and grades.simulated),
+    )

@@ -1,0 +1,169 @@
+"""Runs one after another under one Prefect server, so that none takes another's slots."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+from dataclasses import replace
+
+from pydantic import ValidationError
+
+from qedflow.core.clock import Clock, SystemClock
+from qedflow.core.errors import ConfigError, DiskFullError, InputError, QedflowError
+from qedflow.core.files import write_atomically
+from qedflow.core.folder import OutputFolder
+from qedflow.core.frozen import Frozen, sha256
+from qedflow.core.records import State, Status, Stop
+from qedflow.flows.children import Children, on_stop_signals
+from qedflow.flows.opening import RunOrder, open_folder, start_journals
+from qedflow.flows.prefect_api import BENCHMARK_FLOW, PrefectUnavailableError, Shown
+from qedflow.flows.prefect_host import PARENT_VARIABLE, PrefectHost
+from qedflow.flows.prefect_link import host_for
+from qedflow.reports.view import ProblemView, RunView
+
+log = logging.getLogger(__name__)
+
+_STOP_SECONDS = 10
+"""A supervisor exports and ends within 8 s of a signal."""
+
+
+class Turn(Frozen):
+    seconds: float = 0.0
+    """Of its deadline, used so far. Its clock stands still while the series is down."""
+    finished: bool = False
+
+
+class Turns(Frozen):
+    """``state/series.json``, by the name of each run's folder."""
+
+    runs: dict[str, Turn] = {}
+
+    @classmethod
+    def read(cls, folder: OutputFolder) -> "Turns":
+        path = folder.state / "series.json"
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except FileNotFoundError:
+            return cls()
+        except ValidationError:
+            raise InputError(f"{path} is damaged. Delete it: every run's answers are kept.") from None
+
+    def of(self, run: OutputFolder) -> Turn:
+        return self.runs.get(run.root.name, Turn()) if run.manifest.exists() else Turn()
+
+
+def has_ended(problem: ProblemView) -> bool:
+    """By its own course, its budget or its deadline, and so with an answer that is fair to score."""
+    return problem.state is State.FINISHED and (problem.standing.status or Status()).stop != Stop.CANCELLED
+
+
+class Series:
+    """The caller holds the folder's run lock."""
+
+    def __init__(self, folder: OutputFolder, tell: Callable[[str], None]) -> None:
+        self.signal: int | None = None
+        """The one that ended it early."""
+        self._folder = folder
+        self._tell = tell
+        self._clock: Clock = SystemClock()
+        self._turns = Turns.read(folder)
+
+    def left_of(self, orders: Sequence[RunOrder]) -> list[RunOrder]:
+        return [order for order in orders if not self._turns.of(order.folder).finished]
+
+    async def run(self, orders: Sequence[RunOrder]) -> None:
+        if not (left := self.left_of(orders)):
+            return
+        on_stop_signals(lambda number: setattr(self, "signal", number))
+        with Children() as children:
+            async with self._prefect(left[0], children) as host:
+                for number, order in enumerate(left, len(orders) - len(left) + 1):
+                    parent = await self._parent(host, order) if host else ""
+                    if self.signal is not None:
+                        return
+                    if host and order is left[0]:
+                        self._tell(f"Prefect UI: {host.api.url.removesuffix('/api')}")
+                    verb = "Resuming" if order.folder.manifest.exists() else "Starting"
+                    self._tell(f"{verb} {order.folder.root.name} ({number} of {len(orders)}).")
+                    environ = host.environ | {PARENT_VARIABLE: parent} if host else dict(os.environ)
+                    await self._take_turn(order, children, environ)
+
+    @asynccontextmanager
+    async def _prefect(self, first: RunOrder, children: Children) -> AsyncIterator[PrefectHost | None]:
+        if not first.settings.prefect.enabled:
+            yield None
+            return
+        with ExitStack() as stack:
+            name = sha256(f"{os.uname().nodename} {self._folder.root}")
+            host = host_for(stack, self._folder, name, first.settings.prefect, children, self._clock)
+            keeping = asyncio.create_task(host.keep_up())
+            try:
+                yield host
+            finally:
+                keeping.cancel()
+                await host.stop(patience=1)
+
+    async def _parent(self, host: PrefectHost, order: RunOrder) -> str:
+        """The run's flow run, the same on a resume. No run's clock goes while Prefect starts."""
+        give_up_at = self._clock.now() + order.settings.prefect.patience
+        out = os.path.relpath(order.folder.root, self._folder.root)
+        while self.signal is None:
+            try:
+                run = await host.api.create_run(
+                    await host.api.deployment_id(BENCHMARK_FLOW, host.deployment),
+                    Shown("RUNNING", "Running"),
+                    name=order.folder.root.name,
+                    parameters={"input": str(order.input), "out": out},
+                    idempotency_key=sha256(f"{host.deployment}\n{out}"),
+                )
+                return run.id
+            except PrefectUnavailableError as error:
+                if self._clock.now() > give_up_at:
+                    raise QedflowError(
+                        f"{error} See {self._folder.log('prefect-server')}. The same command goes on; "
+                        "prefect.enabled = false does without Prefect."
+                    ) from None
+            await self._clock.sleep(0.5)
+        return ""
+
+    async def _take_turn(self, order: RunOrder, children: Children, environ: dict[str, str]) -> None:
+        folder, used = order.folder, self._turns.of(order.folder).seconds
+        began_at = self._open(order, used)
+        environ.pop("QEDFLOW_CONFIG", None)  # The manifest names the file.
+        output = folder.log("run")
+        supervisor = children.start("qedflow", "resume", str(folder.root), env=environ, log=output)
+        kill_at = None
+        while supervisor.poll() is None:
+            self._record(folder, Turn(seconds=used + self._clock.now() - began_at))
+            if self.signal is not None and kill_at is None:
+                supervisor.terminate()
+                kill_at = self._clock.now() + _STOP_SECONDS
+            elif kill_at is not None and self._clock.now() > kill_at:
+                supervisor.kill()
+            await self._clock.sleep(0.5)
+        if supervisor.returncode == 2:
+            refusal = output.read_text(errors="replace").rpartition("qedflow: ")[2].strip()
+            raise ConfigError(f"{folder.root.name}: {refusal}")
+        finished = all(map(has_ended, RunView(folder).problems.values()))
+        self._record(folder, Turn(seconds=used + self._clock.now() - began_at, finished=finished))
+        if not finished and self.signal is None:
+            log.warning(
+                "%s did not finish; see %s. The same command tries it again.", folder.root.name, output
+            )
+
+    def _open(self, order: RunOrder, used: float) -> float:
+        """Set its deadline to what it has not used, from now."""
+        with order.folder.run_lock(wait=_STOP_SECONDS):
+            now = self._clock.now()
+            order = replace(order, started_at=now)
+            problems, manifest = open_folder(order)
+            ends_at = now + order.settings.run.deadline - used
+            deadline = manifest.deadline.model_copy(update={"ends_at": ends_at})
+            start_journals(order, problems, manifest.model_copy(update={"deadline": deadline}), now)
+        return now
+
+    def _record(self, run: OutputFolder, turn: Turn) -> None:
+        self._turns = Turns(runs=self._turns.runs | {run.root.name: turn})
+        with suppress(DiskFullError):  # The run waits for space, and so can this.
+            write_atomically(self._folder.state / "series.json", self._turns.model_dump_json().encode())
