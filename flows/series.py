@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 
 from pydantic import ValidationError
@@ -15,23 +15,29 @@ from qedflow.core.files import write_atomically
 from qedflow.core.folder import OutputFolder
 from qedflow.core.frozen import Frozen, sha256
 from qedflow.core.records import State, Status, Stop
+from qedflow.core.settings import Settings
 from qedflow.flows.children import Children, on_stop_signals
 from qedflow.flows.opening import RunOrder, open_folder, start_journals
 from qedflow.flows.prefect_api import BENCHMARK_FLOW, PrefectUnavailableError, Shown
 from qedflow.flows.prefect_host import PARENT_VARIABLE, PrefectHost
 from qedflow.flows.prefect_link import host_for
 from qedflow.reports.view import ProblemView, RunView
+from qedflow.serving.http import HttpTransport
 
 log = logging.getLogger(__name__)
 
 _STOP_SECONDS = 10
 """A supervisor exports and ends within 8 s of a signal."""
+_DRAIN_SECONDS = 40
+"""For a replica to drop the last run's requests, and for its metrics to say so."""
 
 
 class Turn(Frozen):
     seconds: float = 0.0
     """Of its deadline, used so far. Its clock stands still while the series is down."""
     finished: bool = False
+    crowded: tuple[str, ...] = ()
+    """The replicas that were serving someone else when it started."""
 
 
 class Turns(Frozen):
@@ -80,6 +86,7 @@ class Series:
             async with self._prefect(left[0], children) as host:
                 for number, order in enumerate(left, len(orders) - len(left) + 1):
                     parent = await self._parent(host, order) if host else ""
+                    crowded = await self._wait_for_quiet(order.settings)
                     if self.signal is not None:
                         return
                     if host and order is left[0]:
@@ -87,7 +94,7 @@ class Series:
                     verb = "Resuming" if order.folder.manifest.exists() else "Starting"
                     self._tell(f"{verb} {order.folder.root.name} ({number} of {len(orders)}).")
                     environ = host.environ | {PARENT_VARIABLE: parent} if host else dict(os.environ)
-                    await self._take_turn(order, children, environ)
+                    await self._take_turn(order, children, environ, crowded)
 
     @asynccontextmanager
     async def _prefect(self, first: RunOrder, children: Children) -> AsyncIterator[PrefectHost | None]:
@@ -127,15 +134,41 @@ class Series:
             await self._clock.sleep(0.5)
         return ""
 
-    async def _take_turn(self, order: RunOrder, children: Children, environ: dict[str, str]) -> None:
-        folder, used = order.folder, self._turns.of(order.folder).seconds
-        began_at = self._open(order, used)
+    async def _wait_for_quiet(self, settings: Settings) -> list[str]:
+        """Returns the replicas that stay busy."""
+        give_up_at, busy = self._clock.now() + _DRAIN_SECONDS, []
+        endpoints = [settings.endpoints[name] for name in settings.endpoints_in_use]
+        replicas = {url: endpoint for endpoint in endpoints for url in endpoint.base_url}
+        async with aclosing(HttpTransport(settings.timeouts, self._clock)) as transport:
+            while self.signal is None:
+                loads = {url: await transport.load(endpoint, url) for url, endpoint in replicas.items()}
+                busy = [url for url, load in loads.items() if load and load.running + load.queued]
+                if not busy or self._clock.now() > give_up_at:
+                    break
+                await self._clock.sleep(1)
+        for url in busy:
+            log.warning("%s is serving someone else, so the next run will have fewer slots.", url)
+        return busy
+
+    async def _take_turn(
+        self, order: RunOrder, children: Children, environ: dict[str, str], crowded: Sequence[str]
+    ) -> None:
+        folder, before = order.folder, self._turns.of(order.folder)
+        began_at, crowded = (
+            self._open(order, before.seconds),
+            tuple(dict.fromkeys((*before.crowded, *crowded))),
+        )
+
+        def record(*, finished: bool) -> None:
+            seconds = before.seconds + self._clock.now() - began_at
+            self._record(folder, Turn(seconds=seconds, finished=finished, crowded=tuple(crowded)))
+
         environ.pop("QEDFLOW_CONFIG", None)  # The manifest names the file.
         output = folder.log("run")
         supervisor = children.start("qedflow", "resume", str(folder.root), env=environ, log=output)
         kill_at = None
         while supervisor.poll() is None:
-            self._record(folder, Turn(seconds=used + self._clock.now() - began_at))
+            record(finished=False)
             if self.signal is not None and kill_at is None:
                 supervisor.terminate()
                 kill_at = self._clock.now() + _STOP_SECONDS
@@ -146,7 +179,7 @@ class Series:
             refusal = output.read_text(errors="replace").rpartition("qedflow: ")[2].strip()
             raise ConfigError(f"{folder.root.name}: {refusal}")
         finished = all(map(has_ended, RunView(folder).problems.values()))
-        self._record(folder, Turn(seconds=used + self._clock.now() - began_at, finished=finished))
+        record(finished=finished)
         if not finished and self.signal is None:
             log.warning(
                 "%s did not finish; see %s. The same command tries it again.", folder.root.name, output

@@ -127,6 +127,7 @@ def run_of(scores, strategy="rlcr", usd=10.0, deadline=60, endpoint=(), **sectio
         uncounted=0,
         output_tokens=1000,
         untypeset=0,
+        outages=0,
         families=frozenset({"kimi"}),
         calls={},
         simulated=False,

@@ -5,12 +5,18 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
+import httpx
 import pytest
 from browser import chromium_page
 from running import PLAIN, Command, qedflow, token_log, wait_for, write_problems
 from simulation import Simulator
 
+from qedflow.core.folder import OutputFolder
+from qedflow.core.settings import Settings
+from qedflow.flows.series import Series
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
+RENTED = "[endpoints.default]\nrented = true\ngpus = 1\ngpu_hour_usd = 1\n"
 
 
 def kill_in_the_second_run(simulator, command, out):
@@ -36,7 +42,7 @@ def assert_nothing_was_paid_twice(simulator, out):
 def test_a_killed_experiment_resumes_with_the_time_it_had_left_and_pays_for_nothing_twice(tmp_path):
     write_problems(tmp_path, "p")
     file, out = tmp_path / "trial.toml", tmp_path / "out" / "trial"
-    file.write_text('[experiment]\nproblems = "problems.json"\nstrategies = ["bare", "rlcr"]\n')
+    file.write_text('[experiment]\nproblems = "problems.json"\nstrategies = ["bare", "rlcr"]\n' + RENTED)
     with Simulator(latency=0, fates={"p": {"solved_in": 1}}) as simulator:
         env = simulator.env | PLAIN
         simulator.add_fault("hang", role="scope")
@@ -60,7 +66,8 @@ def test_a_killed_experiment_resumes_with_the_time_it_had_left_and_pays_for_noth
         assert [row["role"] for row in simulator.served()].count("solve") == 2
         assert_nothing_was_paid_twice(simulator, out)
     result = json.loads((out / "comparison.json").read_text())
-    assert [(c["correct"], c["accepted"], c["usd"]) for c in result["cells"]] == [(1, 0, None), (1, 1, None)]
+    assert [(c["correct"], c["accepted"]) for c in result["cells"]] == [(1, 0), (1, 1)]
+    assert all(0 < c["usd"] < 1 for c in result["cells"])  # The two days are not charged to the cell.
     assert [(c["factors"], c["also_differs"]) for c in result["contrasts"]] == [(["strategy"], [])]
 
     code, said = qedflow(tmp_path, "compare", bare, harness, "--json")  # No endpoint: both have grades.
@@ -68,6 +75,18 @@ def test_a_killed_experiment_resumes_with_the_time_it_had_left_and_pays_for_noth
         code == 0
         and "differ in more than one thing: strategy, run.deadline" in json.loads(said)["warnings"][0]
     )
+
+
+async def test_a_run_that_starts_on_a_busy_replica_is_noticed(tmp_path, monkeypatch):
+    monkeypatch.setattr("qedflow.flows.series._DRAIN_SECONDS", 0)
+    series = Series(OutputFolder(tmp_path), print)
+    with Simulator() as simulator:
+        settings = Settings(endpoints={"default": simulator.endpoint})
+        assert await series._wait_for_quiet(settings) == []
+        simulator.add_fault("stall")
+        request = {"model": "any", "stream": True, "messages": [{"role": "user", "content": "Hello."}]}
+        with httpx.stream("POST", f"{simulator.url}/chat/completions", json=request, trust_env=False):
+            assert await series._wait_for_quiet(settings) == [simulator.url]
 
 
 @pytest.mark.optin

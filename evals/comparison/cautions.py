@@ -40,6 +40,8 @@ def _of_a_cell(name: str, runs: Sequence[Tally]) -> Iterator[str]:
         yield f"{name}: {uncounted} of its calls reported no tokens, so its cost is a lower bound."
     if untypeset := sum(run.untypeset for run in runs):
         yield f"{name}: {untypeset} of its replies did not typeset, and count as blanks."
+    if outages := sum(run.outages for run in runs):
+        yield f"{name}: it ran out of time after an endpoint turned away {outages} of its calls."
     for run in runs[1:]:
         if apart := [*runs[0].traits.factors_apart(run.traits), *runs[0].traits.others_apart(run.traits)]:
             yield f"{name}: the repeats {runs[0].root.name} and {run.root.name} differ in {', '.join(apart)}."

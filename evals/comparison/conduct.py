@@ -95,9 +95,11 @@ async def _require_endpoints(uses: Sequence[Settings]) -> None:
 def compare_cells(experiment: Experiment, out: Path, tell: Tell) -> Comparison:
     """Grading waits for the last cell, so that it takes no cell's slots."""
     cells: dict[str, list[Tally]] = {cell.name: [] for cell in experiment.cells}
-    notes = []
+    turns, notes = Turns.read(OutputFolder(out)), []
     for cell, repeat in experiment.runs:
         root = run_folder(out, cell, repeat).root
+        if crowded := turns.of(OutputFolder(root)).crowded:
+            notes.append(f"{root.name} started while others were using {', '.join(crowded)}.")
         tell(f"Grading {root.name}.")
         try:
             grades = asyncio.run(grade_folder(root, experiment.grading, references=experiment.references))
@@ -106,7 +108,7 @@ def compare_cells(experiment: Experiment, out: Path, tell: Tell) -> Comparison:
             notes.append(f"{root.name} could not be graded. {error}")
         cells[cell.name].append(tally(root, grades, clock_stopped=True))
     ours = {cell.folder_name(repeat) for cell, repeat in experiment.runs}
-    if gone := [name for name in Turns.read(OutputFolder(out)).runs if name not in ours]:
+    if gone := [name for name in turns.runs if name not in ours]:
         notes.append(f"These runs are no longer in the experiment, and are left out: {', '.join(gone)}.")
     return summarise(experiment.path.stem, cells, notes)
 

@@ -34,7 +34,7 @@ class Design(Section):
 
     problems: Annotated[str, Field(min_length=1)]
     references: Annotated[str, Field(min_length=1)] | None = None
-    repeats: Annotated[int, Field(ge=1, le=100, strict=True)] = 1
+    repeats: Annotated[int, Field(ge=1, le=100)] = 1
     models: Levels[str] | None = None
     strategies: Levels[str] | None = None
     referees: Levels[str] | None = None

@@ -3,15 +3,19 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from qedflow.core.chat import Outcome
 from qedflow.core.errors import InputError
 from qedflow.core.folder import OutputFolder
 from qedflow.core.grades import GradedAnswer, Grades
 from qedflow.core.problem import Problem
+from qedflow.core.records import Stop
 from qedflow.evals.comparison.traits import BARE, Traits
 from qedflow.flows.series import has_ended
 from qedflow.reports.cost import run_cost
 from qedflow.reports.tokens import Totals
 from qedflow.reports.view import RunView
+
+_TURNED_AWAY = (Outcome.UNREACHABLE, Outcome.RATE_LIMITED, Outcome.SERVER_ERROR, Outcome.FIRST_TOKEN_TIMEOUT)
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,11 @@ class Tally:
     output_tokens: int | None
     untypeset: int
     """Bare replies that became blanks."""
+    outages: int
+    """Calls that an endpoint turned away, in problems that then ran out of time."""
     families: frozenset[str]
     calls: dict[str, list[tuple[float, float]]]
-    """When each call to a rented replica started and ended."""
+    """When each call started and ended, by replica. A priced API with no slots is taken to have room."""
     simulated: bool
 
 
@@ -56,10 +62,12 @@ def tally(root: Path, grades: Grades | None, *, clock_stopped: bool = False) -> 
     calls: dict[str, list[tuple[float, float]]] = {}
     for attempt in attempts:
         if (endpoint := settings.endpoints.get(attempt.endpoint_name)) and (
-            endpoint.rented or endpoint.slots
+            endpoint.rented or endpoint.slots or not endpoint.prices
         ):
             calls.setdefault(attempt.replica, []).append((attempt.started_at, attempt.at))
     drafts = [draft for problem in view.problems.values() for draft in problem.standing.solutions]
+    stops = (Stop.DEADLINE, Stop.SHARE)
+    late = [p for p in view.problems.values() if p.standing.status and p.standing.status.stop in stops]
     return Tally(
         root=root,
         traits=Traits.of(settings, statements(view), settings.run.deadline if clock_stopped else allowed),
@@ -69,6 +77,7 @@ def tally(root: Path, grades: Grades | None, *, clock_stopped: bool = False) -> 
         uncounted=sum(line.unreported for line in metered),
         output_tokens=Totals.of(attempts).output_tokens,
         untypeset=sum(not draft.shippable for draft in drafts) if settings.run.strategy == BARE else 0,
+        outages=sum(attempt.outcome in _TURNED_AWAY for problem in late for attempt in problem.attempts),
         families=frozenset(settings.endpoints[name].model_family for name in settings.endpoints_in_use),
         calls=calls,
         simulated=view.simulated or bool(grades and grades.simulated),
