@@ -180,7 +180,7 @@ def test_ten_problems_tell_a_rout_from_a_near_tie_and_repeats_add_no_problems():
 
     assert compared(9, 1).contrasts[0].told_apart and not compared(9, 1).warnings
     assert compared(3, 20).contrasts == compared(3, 1).contrasts
-    assert "10 problems cannot tell the cells apart" in compared(3, 20).warnings[0]
+    assert "10 problems cannot tell these cells apart" in compared(3, 20).warnings[0]
 
 
 def test_runs_that_shared_a_replica_at_once_draw_a_warning():

@@ -13,6 +13,7 @@ from simulation import Simulator
 
 from qedflow.core.folder import OutputFolder
 from qedflow.core.settings import Settings
+from qedflow.evals.comparison.conduct import compare_runs
 from qedflow.flows.series import Series
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -70,11 +71,9 @@ def test_a_killed_experiment_resumes_with_the_time_it_had_left_and_pays_for_noth
     assert all(0 < c["usd"] < 1 for c in result["cells"])  # The two days are not charged to the cell.
     assert [(c["factors"], c["also_differs"]) for c in result["contrasts"]] == [(["strategy"], [])]
 
-    code, said = qedflow(tmp_path, "compare", bare, harness, "--json")  # No endpoint: both have grades.
-    assert (
-        code == 0
-        and "differ in more than one thing: strategy, run.deadline" in json.loads(said)["warnings"][0]
-    )
+    alone = compare_runs([bare, harness], Settings, None, False, print)  # No endpoint: both have grades.
+    assert [cell.usd for cell in alone.cells] == [cell["usd"] for cell in result["cells"]]
+    assert not alone.contrasts[0].also_differs
 
 
 async def test_a_run_that_starts_on_a_busy_replica_is_noticed(tmp_path, monkeypatch):

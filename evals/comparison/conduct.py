@@ -106,7 +106,7 @@ def compare_cells(experiment: Experiment, out: Path, tell: Tell) -> Comparison:
         except JournalError as error:
             grades = None
             notes.append(f"{root.name} could not be graded. {error}")
-        cells[cell.name].append(tally(root, grades, clock_stopped=True))
+        cells[cell.name].append(tally(root, grades))
     ours = {cell.folder_name(repeat) for cell, repeat in experiment.runs}
     if gone := [name for name in turns.runs if name not in ours]:
         notes.append(f"These runs are no longer in the experiment, and are left out: {', '.join(gone)}.")
@@ -128,7 +128,7 @@ def compare_runs(
         seen[run_id] = root
     groups: list[list[Tally]] = []
     for root in roots:
-        grades = None if regrade else read_grades(root)
+        grades = None if regrade or references else read_grades(root)
         if grades is None or any(answer.marks is None for answer in grades.answers):
             tell(f"Grading {root}.")
             grades = asyncio.run(grade_folder(root, grading(), references=references))

@@ -37,6 +37,7 @@ def figures(cell: CellResult, comparison: Comparison) -> tuple[str, ...]:
         multiple = (
             f"{cell.cost_multiple:,.{1 if cell.cost_multiple >= 1 else 2}f}× {base.factors['strategy']}"
         )
+        multiple = f"≈ {multiple}" if base.name != cell.name and (least or base.usd_is_least) else multiple
     return (
         str(cell.score or "not graded"),
         f"{cell.correct} of {cell.graded}",
@@ -99,10 +100,14 @@ class Plot:
         ]
         return cls(
             measure="Cost of a run" if priced else "Output tokens of a run",
-            ticks=[(place(m), f"${m:,g}" if priced else short_count(m)) for m in marks if 2 < place(m) < 98],
+            ticks=[(place(m), _dollars(m) if priced else short_count(m)) for m in marks if 2 < place(m) < 98],
             points=shown,
             absent=[cell.name for cell in cells if all(point.cell is not cell for point in shown)],
         )
+
+
+def _dollars(tick: float) -> str:
+    return f"${tick:,.0f}" if tick >= 1 else f"${tick:.2f}" if tick >= 0.01 else f"${tick:.6f}".rstrip("0")
 
 
 def write_comparison(comparison: Comparison, out: Path) -> None:

@@ -166,7 +166,7 @@ def _doubts(contrasts: Sequence[Contrast]) -> Iterator[str]:
     measured = [contrast.difference for contrast in contrasts if contrast.difference]
     if unsure := [difference for difference in measured if not difference.excludes_zero]:
         most = max(difference.problems for difference in unsure)
-        which = "the cells" if len(measured) == 1 else f"{len(unsure)} of the {len(measured)} pairs"
+        which = "these cells" if unsure == measured else f"{len(unsure)} of the {len(measured)} pairs"
         yield (
             f"{most} problem{'s' * (most != 1)} cannot tell {which} apart. That does not show that they are "
             "equal. More problems narrow an interval far more than more repeats do."

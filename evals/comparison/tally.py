@@ -10,7 +10,7 @@ from qedflow.core.grades import GradedAnswer, Grades
 from qedflow.core.problem import Problem
 from qedflow.core.records import Stop
 from qedflow.evals.comparison.traits import BARE, Traits
-from qedflow.flows.series import has_ended
+from qedflow.flows.series import Turns, has_ended
 from qedflow.reports.cost import run_cost
 from qedflow.reports.tokens import Totals
 from qedflow.reports.view import RunView
@@ -43,8 +43,9 @@ def statements(view: RunView) -> list[Problem]:
     return [p.standing.opening.problem for p in view.problems.values() if p.standing.opening]
 
 
-def tally(root: Path, grades: Grades | None, *, clock_stopped: bool = False) -> Tally:
-    """With ``clock_stopped``, its deadline moved only by the time that it was down."""
+def tally(root: Path, grades: Grades | None) -> Tally:
+    # An experiment's run has had its deadline moved only by the time that the experiment was down.
+    clock_stopped = root.resolve().name in Turns.read(OutputFolder(root.resolve().parent.parent)).runs
     view = RunView(OutputFolder(root))
     settings, deadline = view.settings, view.manifest.deadline
     if not settings.endpoints:
