@@ -7,15 +7,20 @@ import sqlite3
 import zlib
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from recorded import answer, command
+from recorded import Recorded, answer, command
 from running import PLAIN, Command, qedflow, token_log, wait_for
 from simulation import Simulator
 
 from qedflow.core.chat import SIMULATOR_NAME
 from qedflow.core.config import load_settings
+from qedflow.core.drafts import Draft
+from qedflow.core.frozen import sha256
+from qedflow.core.records import Status, Stop
 from qedflow.evals.calibration.configuring import configure
+from qedflow.evals.calibration.false_statements import count_false_proofs
 from qedflow.evals.calibration.fitting import fit_panel, fit_pass_mark
 from qedflow.evals.calibration.rates import judge_record, likenesses, people_agreement
 from qedflow.evals.calibration.record import Calibration, Judgement, Kind, grader_sentence
@@ -207,6 +212,43 @@ def test_a_rate_is_written_only_for_the_model_that_was_measured(text, simulated,
     # No miss in ten problems does not make the rate zero.
     assert load_settings(CONFIG, {}).endpoints["a"].miss_rate == (0.278 if written else None)
     assert ("# Mine." in CONFIG.read_text()) == ("# Mine." in text)
+
+
+def test_a_configuration_keeps_its_line_ends():
+    CONFIG.write_bytes(b'[endpoints.a]\r\nbase_url = "http://127.0.0.1:1"\r\nmodel = "m"\r\n')
+    judges = (judge_record("a", "m", verdicts("a", lambda _, correct: correct), {}),)
+    record = Calibration(judge=Kind.REFEREE, data="d", credit="", judges=judges)
+    configure(record, load_settings(CONFIG, {}), CONFIG, Path("c"), write=True)
+    written = CONFIG.read_bytes()
+    assert b"miss_rate" in written and written.count(b"\r\n") == written.count(b"\n") == 4
+
+
+@pytest.mark.slow
+def test_a_judge_with_no_price_makes_the_total_unknown(simulator):
+    write_data(1)
+    with CONFIG.open("a") as file:
+        file.write(f'[endpoints.free]\nbase_url = "{simulator.url}"\nmodel = "{SIMULATOR_NAME}"\n')
+    record = answer("calibrate", "data.jsonl", "--samples", 1, "--endpoint", "default", "--endpoint", "free")
+    assert [judge["usd_per_verdict"] is None for judge in record["judges"]] == [False, True]
+    assert record["usd"] is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("export", "fault", "outcome"),
+    [("draft", None, "proved"), ("draft", "rejected", "unfinished"), ("partial", None, "not_accepted")],
+)
+async def test_an_unchecked_draft_that_ships_is_judged_too(simulator, tmp_path, export, fault, outcome):
+    text = write_manuscript(random.Random(0), Truth.FLAWED, 0)
+    draft = Draft(key="bare/compile", sha256=sha256(text), compiles=True, pages=1)
+    run = Recorded(tmp_path / "c" / "run", "p", run={"export": export})
+    run.append("p", draft, Status(stop=Stop.EXHAUSTED), texts=[text])
+    if fault:
+        simulator.add_fault(fault)
+    data = SimpleNamespace(name="d", credit="", notes=(), false_statements=[SimpleNamespace(problem="p")])
+    record = await count_false_proofs(data, load_settings(CONFIG, {}), tmp_path / "c")
+    assert [one.outcome for one in record.false_statements] == [outcome]
+    assert bool(record.unfinished) == bool(fault)
 
 
 def test_judges_with_different_blind_spots_make_the_panel():

@@ -110,5 +110,6 @@ def _set(path: Path, key: tuple[str, ...], value: str | float, comment: str) -> 
             written.comment(comment)
     else:
         table[key[-1]] = value
-    write_privately(path, tomlkit.dumps(document))  # It may hold a key.
+    line_end = "\r\n" if b"\r" in path.read_bytes() else "\n"
+    write_privately(path, tomlkit.dumps(document).replace("\n", line_end))  # It may hold a key.
     path.chmod(mode)

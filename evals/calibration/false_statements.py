@@ -11,8 +11,9 @@ from qedflow.core.files import write_atomically
 from qedflow.core.folder import OutputFolder
 from qedflow.core.journal import Journal
 from qedflow.core.records import State
+from qedflow.core.results import Answer, shipping_order
 from qedflow.core.scope import Clauses, demands_proof
-from qedflow.core.settings import Settings
+from qedflow.core.settings import ExportPolicy, Settings
 from qedflow.evals.calibration.measuring import prepare
 from qedflow.evals.calibration.record import Attempted, Calibration, Kind
 from qedflow.evals.intervals import rate_by_problem
@@ -42,23 +43,24 @@ async def count_false_proofs(data: LabelledData, settings: Settings, root: Path)
     view = RunView(OutputFolder(root.absolute() / RUN))
     wanted = {false.problem for false in data.false_statements}
     problems = [problem for problem in view.problems.values() if problem.id in wanted]
+    policy = view.settings.run.export
     async with open_office(prepare(root), settings, PlainExecutor()) as office:
         attempted = [
-            Attempted(problem=p.id, outcome=await _outcome(office, p), file=f"{RUN}/{p.stem}.tex")
+            Attempted(problem=p.id, outcome=await _outcome(office, p, policy), file=f"{RUN}/{p.stem}.tex")
             for p in problems
         ]
     finished = [one for one in attempted if one.outcome != "unfinished"]
     left = len(attempted) - len(finished)
     notes = list(data.notes)
     if any(one.outcome == "unclear" for one in attempted):
-        notes.append("An accepted answer whose stance is unclear counts as a false proof. Read it.")
+        notes.append("A shipped answer whose stance is unclear counts as a false proof. Read it.")
     return Calibration(
         judge=Kind.CONFIGURATION,
         data=data.name,
         credit=data.credit,
         simulated=view.simulated,
         problems=len(attempted),
-        unfinished=f"{left} of the statements had no full attempt: see {root / RUN}." if left else "",
+        unfinished=f"{left} of the statements had no full attempt or no reading: see {root}." if left else "",
         false_proofs=rate_by_problem((one.problem, one.outcome in ("proved", "unclear")) for one in finished),
         false_statements=tuple(attempted),
         usd=Totals.of(attempt for _, attempt in view.attempts()).usd,
@@ -66,13 +68,16 @@ async def count_false_proofs(data: LabelledData, settings: Settings, root: Path)
     )
 
 
-async def _outcome(office: Office, problem: ProblemView) -> str:
+async def _outcome(office: Office, problem: ProblemView, policy: ExportPolicy) -> str:
     """The scope check says whether an answer affirms or refutes. If the gate had none, one is made."""
     standing = problem.standing
-    if (draft := standing.accepted) is None:
-        tried = standing.drafts and problem.state not in (State.FAILED, State.PENDING, State.RUNNING)
-        return "not_accepted" if tried else "unfinished"
-    checks = [check for check in standing.checks.get(draft.sha256, ()) if check.role == "scope"]
+    answer, draft = next(shipping_order(standing, policy), (Answer.BLANK, None))
+    tried = standing.drafts and problem.state not in (State.FAILED, State.PENDING, State.RUNNING)
+    if answer is not Answer.ACCEPTED and not tried:
+        return "unfinished"
+    if draft is None or answer is Answer.PARTIAL:
+        return "not_accepted"
+    checks = [c for c in standing.checks.get(draft.sha256, ()) if c.role == "scope" and not c.fault]
     if any(isinstance(step, Clauses) and step.demands_proof for step in standing.steps) and checks:
         return _stance(checks)
     assert standing.opening is not None
@@ -87,7 +92,7 @@ async def _outcome(office: Office, problem: ProblemView) -> str:
             asked = (await split_problem(desk, "clauses")).model_copy(update={"demands_proof": True})
             return _stance([await scope_check(desk, key, draft, asked, asked)])
         except (CallFailedError, BudgetSpentError, ConfigError):
-            return "unclear"
+            return "unfinished"
 
 
 def _stance(checks: Sequence[Check]) -> str:

@@ -67,6 +67,7 @@ async def measure(
     fitted = {"fitted_pass_mark": fit_pass_mark(judgements)}
     heard = {given.proof: given.correct for given in judgements}
     prices = [given.usd for given in judgements if given.usd is not None]
+    unpriced = any(given.usd is None and given.passed is not None for given in judgements)
     record = Calibration(
         judge=kind,
         data=data.name,
@@ -86,7 +87,7 @@ async def measure(
         likeness=likenesses(judgements, models),
         panel=fit_panel(judgements, list(models), samples) if kind is Kind.REFEREE else None,
         misses=write_misses(root, proofs, judgements),
-        usd=sum(prices) if prices else None,
+        usd=sum(prices) if prices and not unpriced else None,
     )
     notes = [*data.notes, *_cautions(record, data, proofs)]
     if void := next((given for given in judgements if given.passed is None), None):
