@@ -64,6 +64,18 @@ def has_ended(problem: ProblemView) -> bool:
     return problem.state is State.FINISHED and (problem.standing.status or Status()).stop != Stop.CANCELLED
 
 
+def _recovered(view: RunView) -> Turn:
+    """From a run's own journals, for when ``series.json`` has lost it."""
+    deadline, allowed = view.manifest.deadline, view.settings.run.deadline
+    standings = [problem.standing for problem in view.problems.values()]
+    moments = [record.at for s in standings for record in (*s.statuses, *s.steps, *s.attempts)]
+    last = max([deadline.started_at, *moments])
+    # Each resume put the deadline back by the time spent down, unless it came after the last record.
+    used = last - (deadline.ends_at - allowed)
+    seconds = min(allowed, used if used > 0 else last - deadline.started_at)
+    return Turn(seconds=seconds, finished=all(map(has_ended, view.problems.values())))
+
+
 class Series:
     """The caller holds the folder's run lock."""
 
@@ -76,6 +88,9 @@ class Series:
         self._turns = Turns.read(folder)
 
     def left_of(self, orders: Sequence[RunOrder]) -> list[RunOrder]:
+        for order in orders:
+            if order.folder.manifest.exists() and order.folder.root.name not in self._turns.runs:
+                self._record(order.folder, _recovered(RunView(order.folder)))
         return [order for order in orders if not self._turns.of(order.folder).finished]
 
     async def run(self, orders: Sequence[RunOrder]) -> None:

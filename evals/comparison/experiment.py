@@ -94,7 +94,7 @@ def read_experiment(path: Path, config: Path | None, environ: Mapping[str, str])
     base.endpoint_for("grade")
     _require_names(path, design, base)
     factors: tuple[Sequence[Any], ...] = (
-        design.models or [base.endpoint_for("solve")],
+        design.models or [None],
         design.strategies or [base.run.strategy],
         design.referees or [None],
         design.tools or [None],
@@ -168,16 +168,22 @@ def _require_names(path: Path, design: Design, base: Settings) -> None:
 
 
 def _cell(
-    base: Settings, model: str, strategy: str, referee: str | None, tools: bool | None, reasoning: str | None
+    base: Settings,
+    chosen: str | None,
+    strategy: str,
+    referee: str | None,
+    tools: bool | None,
+    reasoning: str | None,
 ) -> tuple[str, dict[str, Any]]:
     """Its name, and the settings that make it."""
+    model = chosen or base.endpoint_for("solve")
     own: dict[str, Any] = {"run": {"strategy": strategy}}
     if strategy == BARE:
         own["run"]["export"] = "draft"
         own["gate"] = {"referees": [model], "other_family": False, "partial": False, "screening": False}
         return f"{model}-{BARE}", own | {"roles": _roles(base, model, model)}
     words, checker = [model, strategy], model if referee == SAME else referee
-    own["roles"] = _roles(base, model, checker)
+    own["roles"] = _roles(base, chosen, checker)
     if checker is not None:
         own["gate"] = {"referees": [checker]}
         words.append(f"by-{checker}")
@@ -190,11 +196,12 @@ def _cell(
     return "-".join(words), own
 
 
-def _roles(base: Settings, model: str, checker: str | None) -> dict[str, dict[str, str]]:
+def _roles(base: Settings, model: str | None, checker: str | None) -> dict[str, dict[str, str]]:
     """A role that follows another is left to, so that it keeps that one's sampling."""
     roles = {}
     for role in get_args(Role):
         if role != "grade" and (role == leader_of(role) or role in base.roles):
             named = base.roles[role].endpoint if role in base.roles else None
-            roles[role] = {"endpoint": model if leader_of(role) == "solve" else checker or named or model}
+            if endpoint := (model if leader_of(role) == "solve" else checker or named or model):
+                roles[role] = {"endpoint": endpoint}
     return roles

@@ -129,7 +129,8 @@ def _over_baseline(
     own = cells[cell.name][0].traits
 
     def distance(other: CellResult) -> tuple[bool, int, bool]:
-        apart = own.factors_apart(cells[other.name][0].traits)
+        theirs = cells[other.name][0].traits
+        apart = own.factors_apart(theirs) + own.others_apart(theirs)
         return other.factors["strategy"] == BARE, len(apart), other is not cell
 
     fitting = [

@@ -45,21 +45,20 @@ def statements(view: RunView) -> list[Problem]:
 
 def tally(root: Path, grades: Grades | None) -> Tally:
     # An experiment's run has had its deadline moved only by the time that the experiment was down.
-    clock_stopped = root.resolve().name in Turns.read(OutputFolder(root.resolve().parent.parent)).runs
+    turn = Turns.read(OutputFolder(root.resolve().parent.parent)).runs.get(root.resolve().name)
     view = RunView(OutputFolder(root))
     settings, deadline = view.settings, view.manifest.deadline
     if not settings.endpoints:
         raise InputError(f"{root} names no model, so there is nothing to compare. Leave it out.")
     allowed = deadline.ends_at - deadline.started_at
-    down = max(0.0, allowed - settings.run.deadline) if clock_stopped else 0.0
     marked = {answer.problem: answer for answer in (grades.answers if grades else ()) if answer.marks}
     attempts = [attempt for _, attempt in view.attempts()]
     cost = run_cost(view, deadline.ends_at, running=False)
     metered = [line for line in cost.endpoints if not line.rented]
     usd = None if any(line.unpriced for line in metered) else cost.billed_usd
-    if usd is not None and cost.hours:
+    if usd is not None and cost.hours and turn:
         rent = sum(line.gpu_usd or 0 for line in cost.endpoints if line.rented)
-        usd -= rent * min(1.0, down / 3600 / cost.hours)
+        usd -= rent * max(0.0, 1 - turn.seconds / 3600 / cost.hours)
     calls: dict[str, list[tuple[float, float]]] = {}
     for attempt in attempts:
         if (endpoint := settings.endpoints.get(attempt.endpoint_name)) and (
@@ -71,7 +70,7 @@ def tally(root: Path, grades: Grades | None) -> Tally:
     late = [p for p in view.problems.values() if p.standing.status and p.standing.status.stop in stops]
     return Tally(
         root=root,
-        traits=Traits.of(settings, statements(view), settings.run.deadline if clock_stopped else allowed),
+        traits=Traits.of(settings, statements(view), settings.run.deadline if turn else allowed),
         grades=grades,
         answers={p.id: marked.get(p.id) if has_ended(p) else None for p in view.problems.values()},
         usd=usd,
