@@ -5,6 +5,7 @@ import sys
 import typer
 
 from qedflow.cli.aws import aws
+from qedflow.cli.bridge import bridge
 from qedflow.cli.calibrate import calibrate
 from qedflow.cli.check import check
 from qedflow.cli.compare import compare
@@ -56,6 +57,7 @@ for command in (
     compare,
     calibrate,
     dataset,
+    bridge,
     simulate,
 ):
     app.command()(command)

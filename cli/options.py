@@ -16,7 +16,7 @@ Config = Annotated[
     Path | None,
     typer.Option("--config", help="The configuration file. Default: QEDFLOW_CONFIG, or ./qedflow.toml."),
 ]
-Preset = Annotated[str | None, typer.Option(help="smoke, humanize-batch3 or b300-pair.")]
+Preset = Annotated[str | None, typer.Option(help="smoke, humanize-batch3, b300-pair or codex.")]
 Deadline = Annotated[str | None, typer.Option(help="Time for the whole run, such as 24h or 3m.")]
 Strategy = Annotated[str | None, typer.Option(help="How to search for a proof.")]
 Only = Annotated[list[str] | None, typer.Option(metavar="ID", help="Only this problem. May repeat.")]

@@ -57,7 +57,7 @@ def schedule(
     from qedflow.core.config import find_config, load_settings
     from qedflow.core.inputs.reader import read_problems
     from qedflow.flows.schedules import Scheduled, find_zone, next_firing, parse_start
-    from qedflow.flows.strategies.registry import find_strategy
+    from qedflow.flows.strategies.registry import require_strategy
 
     zone, now = find_zone(timezone), datetime.now(UTC)
     if sum(choice is not None for choice in (at, cron, cancel, list_all or None)) != 1:
@@ -75,7 +75,7 @@ def schedule(
     settings = load_settings(
         path, os.environ, overrides(preset, deadline=deadline, strategy=strategy, contest=contest)
     )
-    find_strategy(settings.run.strategy)
+    require_strategy(settings)
     require_ids(input, read_problems(input, repair=settings.run.contest).problems, only or ())
     given = {
         "input": str(input.absolute()),

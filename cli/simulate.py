@@ -37,9 +37,10 @@ def simulate(
 
     from qedflow.core.chat import SIMULATOR_NAME
     from qedflow.core.clock import SystemClock
+    from qedflow.serving.loopback import base_url, listen
     from qedflow.simulator.options import Options
     from qedflow.simulator.replica import Replica
-    from qedflow.simulator.server import HOST, SimulatorServer, explain, listen
+    from qedflow.simulator.server import SimulatorServer, explain
 
     given = {
         "seed": seed,
@@ -59,14 +60,9 @@ def simulate(
         options = Options.model_validate({name: value for name, value in given.items() if value is not None})
     except ValidationError as error:
         raise UsageError(f"The simulator cannot start: {explain(error)}. See docs/simulator.md.") from error
-    try:
-        listener = listen(port)
-    except OSError as error:
-        raise UsageError(f"Cannot listen on port {port}: {error.strerror}. Choose another --port.") from error
-    with listener:
+    with listen(port) as listener:
         typer.echo("Serving simulated replies until Ctrl-C. To use them:")
-        url = f"http://{HOST}:{listener.getsockname()[1]}/v1"
-        typer.echo(f"export QEDFLOW_BASE_URL={url} QEDFLOW_MODEL={SIMULATOR_NAME}")
+        typer.echo(f"export QEDFLOW_BASE_URL={base_url(listener)} QEDFLOW_MODEL={SIMULATOR_NAME}")
         SimulatorServer(Replica(options, SystemClock())).run([listener])
 
 

@@ -24,6 +24,11 @@ class ToolSpec(Frozen):
     name: str
     description: str
     parameters: dict[str, JsonValue]
+    strict: bool | None = None
+
+
+class NamedTool(Frozen):
+    name: str
 
 
 class Message(Frozen):
@@ -54,6 +59,10 @@ class Request(Frozen):
     top_p: float | None = None
     reasoning_effort: str | None = None
     tools: tuple[ToolSpec, ...] = ()
+    tool_choice: Literal["none", "required"] | NamedTool | None = None
+    parallel_tool_calls: bool | None = None
+    reply_format: dict[str, JsonValue] | None = None
+    """JSON, or JSON of a schema, worded as the Responses protocol's ``text.format``."""
 
     @property
     def estimated_tokens(self) -> int:
@@ -118,6 +127,10 @@ class Exchange(Frozen):
     """On overflow, the prompt length that the server named."""
 
 
+Channel = Literal["reasoning", "content"]
+OnText = Callable[[Channel, str], None]
+
+
 @dataclass
 class StreamProgress:
     """Updated by the transport while a reply streams, so that it survives a cancellation."""
@@ -127,6 +140,7 @@ class StreamProgress:
     simulated: bool = False
     """The endpoint declared that its replies are simulated."""
     on_first_token: Callable[[], None] = lambda: None
+    on_text: OnText | None = None
 
     def first_token(self, at: float) -> None:
         """The server has taken the request up, and its prompt is in the cache."""

@@ -45,6 +45,14 @@ class ContextOverflowError(NoUsableReplyError):
     """The conversation leaves no room for a reply in the model's context."""
 
 
+class UntranslatableError(QedflowError):
+    """A request to the bridge has a part that is malformed, or that the model's protocol cannot carry."""
+
+    def __init__(self, param: str, why: str) -> None:
+        super().__init__(f"{param}: {why}")
+        self.param = param
+
+
 class LiteratureUnavailableError(QedflowError):
     """A catalogue or a paper's text cannot be had now. It says nothing about whether the paper exists."""
 

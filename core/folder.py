@@ -54,6 +54,10 @@ class OutputFolder:
         return self.state / "prefect"
 
     @property
+    def workspaces(self) -> Path:
+        return self.state / "workspaces"
+
+    @property
     def set_aside(self) -> Path:
         return self.state / "set-aside"
 

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol, TypeVar
 
+from qedflow.core.agent import Assignment, Delivery
 from qedflow.core.budget import Spend
 from qedflow.core.chat import Exchange, Load, ReplicaInfo, Request, StreamProgress
 from qedflow.core.execution import Execution
@@ -45,6 +46,12 @@ class Compiler(Protocol):
 class Sandbox(Protocol):
     async def run(self, code: str) -> Execution:
         """Run untrusted Python with no network, no secrets and none of the run's files."""
+        ...
+
+
+class Agent(Protocol):
+    async def run(self, assignment: Assignment) -> Delivery:
+        """However this ends, none of the agent's processes is left."""
         ...
 
 

@@ -25,7 +25,16 @@ from qedflow.core.budget import Limit
 from qedflow.core.durations import parse_duration
 from qedflow.core.errors import ConfigError
 from qedflow.core.frozen import Frozen, sha256
-from qedflow.core.inputs.values import clean_key, clean_url, family_of, named_gpu, named_prices, split_list
+from qedflow.core.inputs.values import (
+    clean_key,
+    clean_url,
+    family_of,
+    named_gpu,
+    named_prices,
+    plain_file_name,
+    split_command,
+    split_list,
+)
 from qedflow.core.prices import Prices
 
 DEFAULT_ENDPOINT = "default"
@@ -233,6 +242,18 @@ class PortfolioSettings(Section):
     """Candidates in a row that beat no earlier one."""
 
 
+class AgentSettings(Section):
+    preset: Literal["codex"] | None = None
+    """Supplies a command, variables and files. Those given here lie over it."""
+    command: Annotated[tuple[str, ...], BeforeValidator(split_command)] = ()
+    env: dict[str, str] = {}
+    files: dict[Annotated[str, AfterValidator(plain_file_name)], str] = {}
+    """Written to its home folder before each round."""
+    read: Annotated[tuple[str, ...], BeforeValidator(split_list)] = ()
+    network: bool = False
+    round_time: Duration = 4 * 3600.0
+
+
 class GateSettings(Section):
     panel: bool = True
     """Without it, one passing review accepts."""
@@ -314,6 +335,7 @@ class Settings(Section):
     population: PopulationSettings = PopulationSettings()
     decompose: DecomposeSettings = DecomposeSettings()
     portfolio: PortfolioSettings = PortfolioSettings()
+    agent: AgentSettings = AgentSettings()
     gate: GateSettings = GateSettings()
     grade: GradeSettings = GradeSettings()
     tools: ToolSettings = ToolSettings()
@@ -383,10 +405,10 @@ class Settings(Section):
         played = (self.endpoint_for(role) for role in get_args(Role) if role != "grade")
         return list(dict.fromkeys((*played, *self.gate.referees)))
 
-    def for_grading(self) -> Self:
-        """With the grader's endpoint alone, since the others may be long gone."""
-        name = self.endpoint_for("grade")
-        narrowed = {"endpoints": {name: self.endpoints[name]}, "roles": {"grade": self._role("grade")}}
+    def for_role(self, role: Role) -> Self:
+        """With that role's endpoint alone, since the others may be long gone."""
+        name = self.endpoint_for(role)
+        narrowed = {"endpoints": {name: self.endpoints[name]}, "roles": {role: self._role(role)}}
         return self.model_copy(update=narrowed | {"gate": GateSettings(screening=False)})
 
     @property

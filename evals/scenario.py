@@ -10,6 +10,7 @@ from qedflow.core.durations import format_duration, parse_duration
 from qedflow.core.errors import InputError
 from qedflow.core.inputs.toml_file import read_toml
 from qedflow.core.settings import DEFAULT_ENDPOINT, Settings
+from qedflow.flows.strategies.agent import agent
 from qedflow.flows.strategies.registry import find_strategy
 from qedflow.simulator import full_size
 from qedflow.simulator.options import Options
@@ -52,7 +53,8 @@ class Scenario:
     outages: tuple[Outage, ...] = ()
 
     def __post_init__(self) -> None:
-        find_strategy(self.settings.run.strategy)
+        if find_strategy(self.settings.run.strategy) is agent:
+            raise InputError("An agent runs in real time. Try it against qedflow simulate instead.")
         for outage in self.outages:
             if not 1 <= outage.node <= len(self.nodes):
                 raise InputError(

@@ -20,7 +20,7 @@ from qedflow.core.ports import Transport
 from qedflow.core.settings import Role, Settings, Timeouts
 from qedflow.flows import doctor_gate as gate
 from qedflow.flows import doctor_machine as machine
-from qedflow.flows.strategies.registry import find_strategy
+from qedflow.flows.strategies.registry import require_strategy
 from qedflow.prompts.library import TEMPLATES, Prompts
 from qedflow.serving.checkup import judge_access, judge_context, judge_model, judge_slots
 from qedflow.serving.http import HttpTransport
@@ -53,7 +53,7 @@ class Examination(NamedTuple):
 
 
 async def _strategy(patient: Patient) -> list[Diagnosis]:
-    find_strategy(patient.settings.run.strategy)
+    require_strategy(patient.settings)
     return [ok("strategy", f"The strategy is {patient.settings.run.strategy}.")]
 
 

@@ -40,7 +40,7 @@ async def benchmark(
     Args:
         input: The path of the problems, on the machine where qedflow serve runs.
         deadline: Time for the whole run, such as 24h. Empty takes the configuration's.
-        preset: smoke, humanize-batch3 or b300-pair. Empty takes the configuration's.
+        preset: smoke, humanize-batch3, b300-pair or codex. Empty takes the configuration's.
         strategy: Empty takes the configuration's.
         config: The path of a qedflow.toml. Empty takes that of qedflow serve.
         only: The ids to run. Empty runs all.

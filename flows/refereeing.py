@@ -131,8 +131,8 @@ class Office:
         was = {attempt.simulated for _, attempt in _attempts(self._folder) if attempt.reply is not None}
         if was and not fatal_fault(probes) and any(was) != any(probe.info.simulated for probe in probes):
             raise InputError(
-                f"{self._folder.root} holds a {'simulated' if any(was) else 'real'} review, and these "
-                "endpoints would mix real and simulated verdicts. Choose another --out."
+                f"{self._folder.root} holds a {'simulated' if any(was) else 'real'} record, and these "
+                "endpoints would mix real and simulated replies. Choose another --out."
             )
         return probes
 
@@ -146,7 +146,7 @@ async def open_office(folder: OutputFolder, settings: Settings, executor: Execut
     clock = SystemClock()
     with ExitStack() as stack:
         stack.enter_context(folder.run_lock())
-        stack.callback(_write_token_log, folder)
+        stack.callback(write_token_log, folder)
         broker = stack.enter_context(closing(SharedBroker(folder.broker, clock)))
         # Each manuscript's own store takes the place of this one.
         unused = FolderStore(folder, "", stack.enter_context(closing(Journal.in_memory(OPENING))))
@@ -238,7 +238,7 @@ def _attempts(folder: OutputFolder, *, screening_only: bool = False) -> list[tup
     return sorted(pairs, key=lambda pair: pair[1].at)
 
 
-def _write_token_log(folder: OutputFolder) -> None:
+def write_token_log(folder: OutputFolder) -> None:
     if rows := [json.dumps(token_row(problem, attempt)) + "\n" for problem, attempt in _attempts(folder)]:
         with suppress(DiskFullError):  # The journals have it all, and the next start writes it.
             write_atomically(folder.token_log, "".join(rows).encode())

@@ -25,7 +25,7 @@ from qedflow.flows.prefect_host import PARENT_VARIABLE
 from qedflow.flows.prefect_link import link_prefect
 from qedflow.flows.screening import SharedScreening
 from qedflow.flows.stops import DEADLINE
-from qedflow.flows.strategies.registry import find_strategy
+from qedflow.flows.strategies.registry import find_strategy, require_strategy
 from qedflow.flows.supervisor import Supervisor, Watcher
 from qedflow.prompts.library import Prompts
 from qedflow.reports.view import ProblemView, RunView
@@ -64,6 +64,7 @@ async def run_problems(
     has_work = _has_work(order, problems, manifest, clock)
     if has_work:
         require_tex()
+        require_strategy(settings)
     if has_work or manifest.simulated:
         probes = await _probe(
             settings, clock, manifest.deadline.work_ends_at - clock.now() if has_work else 5

@@ -11,6 +11,7 @@ from qedflow.core.settings import Settings
 from qedflow.flows.screening import SharedScreening
 from qedflow.flows.work import World
 from qedflow.serving.http import HttpTransport
+from qedflow.tools.agent.runner import ConfinedAgent
 from qedflow.tools.latex.compiler import PdfLatex
 from qedflow.tools.literature.library import Library
 from qedflow.tools.python.sandbox import PythonSandbox, why_unavailable
@@ -35,4 +36,5 @@ async def real_world(
             sandbox,
             library,
             SharedScreening(folder, settings, clock).screener(),
+            ConfinedAgent(settings.agent, folder.workspaces),
         )

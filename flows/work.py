@@ -15,7 +15,7 @@ from qedflow.core.errors import (
     QedflowError,
     ShareUsedError,
 )
-from qedflow.core.ports import Broker, Compiler, Executor, Literature, S, Sandbox, Store, Transport
+from qedflow.core.ports import Agent, Broker, Compiler, Executor, Literature, S, Sandbox, Store, Transport
 from qedflow.core.recorder import Recorder
 from qedflow.core.records import Status, Stop
 from qedflow.core.settings import Settings
@@ -54,6 +54,7 @@ class World:
     sandbox: Sandbox | None = None
     literature: Literature | None = None
     screenings: Screener = unscreened
+    agent: Agent | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ def set_up_desk(world: World, settings: Settings, recorder: Recorder, position: 
         sandbox=world.sandbox,
         literature=world.literature,
         screenings=world.screenings,
+        agent=world.agent,
     )
 
 

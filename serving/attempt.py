@@ -30,7 +30,7 @@ class Attempt:
         self._timeouts = timeouts
         self._clock = clock
         self._progress = progress
-        self._reply = Reply()
+        self._reply = Reply(progress.on_text)
         self._loop = asyncio.get_running_loop()
         self._ends_at = self._loop.time() + timeouts.total
         self._timer = asyncio.timeout(None)

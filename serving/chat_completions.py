@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from qedflow.core.chat import SIMULATOR_NAME, Exchange, Message, Outcome, Request
+from qedflow.core.chat import SIMULATOR_NAME, Exchange, Message, NamedTool, Outcome, Request, ToolSpec
 from qedflow.core.settings import Endpoint
 from qedflow.serving.dialect import OUTPUT_FIELD, UNSUPPORTED, Decode, with_extra_body
 from qedflow.serving.frames import as_table, as_text, is_shallow, read_usage
@@ -30,6 +30,7 @@ class ChatCompletions:
 
     def encode(self, endpoint: Endpoint, request: Request, *, sglang: bool) -> dict[str, Any]:
         renamed = self._wants_completion_tokens or "max_completion_tokens" in endpoint.extra_body
+        choice = request.tool_choice
         body = {
             "model": endpoint.model,
             "messages": [encode_message(message, endpoint.send_reasoning) for message in request.messages],
@@ -39,7 +40,10 @@ class ChatCompletions:
             "temperature": request.temperature,
             "top_p": request.top_p,
             "reasoning_effort": request.reasoning_effort,
-            "tools": [{"type": "function", "function": tool.model_dump()} for tool in request.tools] or None,
+            "tools": [_function(tool) for tool in request.tools] or None,
+            "tool_choice": _function(choice) if isinstance(choice, NamedTool) else choice,
+            "parallel_tool_calls": request.parallel_tool_calls,
+            "response_format": request.reply_format and _response_format(request.reply_format),
         }
         return with_extra_body(body, endpoint)
 
@@ -54,6 +58,15 @@ class ChatCompletions:
             and UNSUPPORTED.search(words)
         ):
             self._wants_completion_tokens = True
+
+
+def _function(tool: ToolSpec | NamedTool) -> dict[str, Any]:
+    return {"type": "function", "function": tool.model_dump(exclude_none=True)}
+
+
+def _response_format(wanted: dict[str, Any]) -> dict[str, Any]:
+    schema = {name: value for name, value in wanted.items() if name != "type"}
+    return {"type": wanted["type"]} | ({"json_schema": schema} if schema else {})
 
 
 def encode_message(message: Message, send_reasoning: bool) -> dict[str, Any]:

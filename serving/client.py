@@ -8,7 +8,16 @@ from dataclasses import dataclass
 from functools import partial
 
 from qedflow.core.budget import Spend
-from qedflow.core.chat import CHARACTERS_PER_TOKEN, Exchange, Message, Outcome, Request, StreamProgress, Usage
+from qedflow.core.chat import (
+    CHARACTERS_PER_TOKEN,
+    Exchange,
+    Message,
+    OnText,
+    Outcome,
+    Request,
+    StreamProgress,
+    Usage,
+)
 from qedflow.core.clock import Clock
 from qedflow.core.durations import format_duration
 from qedflow.core.errors import (
@@ -59,6 +68,10 @@ class Call:
     """The prompt's length, where earlier usage tells it better than an estimate."""
     shares: str | None = None
     """A name for a long prefix that other calls have too."""
+    on_text: OnText | None = None
+    """Hears the reply as it streams."""
+    stands: Callable[[Attempt], bool] = lambda _: False
+    """Whether a failed attempt goes to the caller as it is, in place of another try."""
 
     @property
     def continues(self) -> bool:
@@ -120,6 +133,10 @@ class ModelClient:
                 pool.succeeded(attempt.replica)
                 return attempt
             log.warning("%s: %s (%s)", attempt.key, attempt.outcome, attempt.detail)
+            if call.stands(attempt):
+                if attempt.outcome not in (*UNUSABLE, Outcome.REJECTED):
+                    pool.failed(attempt.replica, exchange, attempt.at - attempt.started_at, refused=False)
+                return attempt
             if attempt.outcome in UNUSABLE:
                 pool.succeeded(attempt.replica)
                 unusable.append(attempt)
@@ -211,7 +228,8 @@ class ModelClient:
                 )
             request = call.request.model_copy(update={"max_tokens": grant.max_tokens})
             start = await self._open(call, request, grant.replica)
-            progress = StreamProgress(on_first_token=partial(_taken_up, turn, grant.replica, on_uptake.get()))
+            taken_up = partial(_taken_up, turn, grant.replica, on_uptake.get())
+            progress = StreamProgress(on_first_token=taken_up, on_text=call.on_text)
             try:
                 exchange = await self._transport.send(endpoint, grant.replica, request, progress)
             except asyncio.CancelledError:

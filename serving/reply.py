@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from qedflow.core.chat import Exchange, Message, Outcome, ToolCall, Usage
+from qedflow.core.chat import Exchange, Message, OnText, Outcome, ToolCall, Usage
 from qedflow.serving.repetition import WatchedText
 
 MOST_CHARACTERS = 8_000_000
@@ -43,7 +43,8 @@ def mend(text: str) -> str:
 
 
 class Reply:
-    def __init__(self) -> None:
+    def __init__(self, on_text: OnText | None = None) -> None:
+        self._on_text = on_text
         self.content = WatchedText()
         self.reasoning = WatchedText()
         self.reasoning_field = "reasoning_content"
@@ -65,6 +66,8 @@ class Reply:
 
     def write(self, channel: WatchedText, name: str, text: str) -> None:
         channel.add(text)
+        if self._on_text and (channel is self.content or channel is self.reasoning):
+            self._on_text("content" if channel is self.content else "reasoning", text)
         self.grow(len(text))
         if channel.loop:
             self.fail(Outcome.REPETITION, f"the {name} repeats {(channel.loop * 3)[:60]!r} without end")

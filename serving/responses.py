@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from qedflow.core.chat import Exchange, Message, Outcome, Request
+from qedflow.core.chat import Exchange, Message, NamedTool, Outcome, Request
 from qedflow.core.settings import Endpoint
 from qedflow.serving.dialect import OUTPUT_FIELD, UNSUPPORTED, Decode, with_extra_body
 from qedflow.serving.responses_events import EventReader, Item, answer_in, calls_in, of_type
@@ -30,7 +30,10 @@ class Responses:
 
     def encode(self, endpoint: Endpoint, request: Request, *, sglang: bool) -> dict[str, Any]:
         # Without "strict": false, OpenAI makes every optional parameter required.
-        tools = [{"type": "function", **tool.model_dump(), "strict": False} for tool in request.tools]
+        tools = [
+            {"type": "function", **tool.model_dump(), "strict": bool(tool.strict)} for tool in request.tools
+        ]
+        choice = request.tool_choice
         body = {
             "model": endpoint.model,
             "input": [item for said in request.messages for item in self._items(said, endpoint, sglang)],
@@ -43,6 +46,11 @@ class Responses:
             "top_p": request.top_p,
             "reasoning": {"effort": request.reasoning_effort} if request.reasoning_effort else None,
             "tools": tools or None,
+            "tool_choice": {"type": "function", "name": choice.name}
+            if isinstance(choice, NamedTool)
+            else choice,
+            "parallel_tool_calls": request.parallel_tool_calls,
+            "text": request.reply_format and {"format": request.reply_format},
         }
         return with_extra_body(body | dict.fromkeys(self._refused_fields), endpoint)
 

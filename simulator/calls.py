@@ -15,6 +15,7 @@ class Call(Frozen):
     role: str = ""
     model: str = ""
     messages: tuple[Message, ...] = ()
+    tools: tuple[str, ...] = ()
 
     @property
     def round(self) -> int:

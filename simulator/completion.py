@@ -9,7 +9,8 @@ from typing import Any
 
 from starlette.types import Send
 
-from qedflow.core.chat import Message, Usage
+from qedflow.core.chat import Usage
+from qedflow.serving.chat_completions import encode_message
 from qedflow.simulator import wire
 from qedflow.simulator.cache import count_tokens, prompt_tokens
 from qedflow.simulator.mind import think
@@ -95,8 +96,7 @@ class Completion:
             ending = DONE
         else:
             row.usage, row.delivered = usage, True
-            reply = Message(role="assistant", content=said.content, reasoning=said.reasoning)
-            replica.cache.store(order.preamble, (*order.call.messages, reply) if admitted else ())
+            replica.cache.store(order.preamble, (*order.call.messages, said.message) if admitted else ())
         await self._finish(ending)
 
     async def _stream(
@@ -129,7 +129,7 @@ class Completion:
         if self._fault in (Fault.STALL, Fault.TRICKLE):
             await self._pause(self._seconds if self._fault is Fault.STALL else None)
         await self._start(200, "application/json", {})
-        message = {"role": "assistant", "content": said.content, "reasoning_content": said.reasoning}
+        message = {"reasoning_content": ""} | encode_message(said.message, send_reasoning=True)
         reason = None if self._fault is Fault.NO_FINISH_REASON else said.finish_reason
         body = head | wire.choices(message=message, finish_reason=reason) | {"usage": wire.usage_block(usage)}
         return json.dumps(body).encode()

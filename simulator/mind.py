@@ -3,8 +3,9 @@
 import random
 from collections.abc import Callable
 
+from qedflow.core.chat import ToolCall
 from qedflow.core.frozen import Frozen
-from qedflow.simulator import readers, writers
+from qedflow.simulator import readers, shell, writers
 from qedflow.simulator.calls import Call, dice_for, musing
 from qedflow.simulator.manuscripts import Truth
 from qedflow.simulator.options import Options
@@ -36,10 +37,15 @@ class Thought(Frozen):
     content: str
     truth: Truth
     """Of the manuscript that the reply writes or judges."""
+    calls: tuple[ToolCall, ...] = ()
 
 
 def think(options: Options, call: Call) -> Thought:
     said = [(message.role, message.content) for message in call.messages]
     dice = dice_for(options.seed, call.problem, call.task, call.role, said)
     content, truth = ROLES.get(call.role, writers.solve)(options, call, dice)
-    return Thought(reasoning=musing(dice, options.reasoning_size), content=content, truth=truth)
+    calls: tuple[ToolCall, ...] = ()
+    if shell.has_shell(call):
+        calls = shell.next_command(call, content)
+        content = "" if calls else shell.DONE
+    return Thought(reasoning=musing(dice, options.reasoning_size), content=content, truth=truth, calls=calls)

@@ -19,15 +19,6 @@ from qedflow.simulator.completion import Completion
 from qedflow.simulator.options import Fate, Fault, FaultRule, Options
 from qedflow.simulator.replica import Replica, Served
 
-HOST = "127.0.0.1"
-
-
-def listen(port: int) -> socket.socket:
-    """A loopback socket; port 0 takes a free one."""
-    listener = socket.create_server((HOST, port), backlog=1024)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
 
 class _Completions:
     """Raw ASGI, because faults need to leave a response unfinished."""

@@ -80,7 +80,7 @@ class VirtualTransport:
         if not endpoint.send_reasoning:
             sent = tuple(message.model_copy(update={"reasoning": ""}) for message in sent)
         reply = reply_to(self._options, endpoint.model, request)
-        tools = "".join(tool.model_dump_json() for tool in request.tools)
+        tools = "".join(tool.model_dump_json(exclude_none=True) for tool in request.tools)
         *prompt, whole = pieces_of(f"{tools} {request.reasoning_effort}", [*sent, reply])
         length, limit = sum(piece.tokens for piece in prompt), self._context_limit(node)
         if length + request.max_tokens > limit:

@@ -39,10 +39,19 @@ class Utterance(Frozen):
     reasoning: str
     content: str
     finish_reason: str
+    calls: tuple[ToolCall, ...] = ()
+
+    @property
+    def message(self) -> Message:
+        return Message(
+            role="assistant", content=self.content, reasoning=self.reasoning, tool_calls=self.calls
+        )
 
     @property
     def tokens(self) -> int:
-        return count_tokens(self.reasoning) + count_tokens(self.content)
+        return sum(
+            map(count_tokens, (self.reasoning, self.content, *(call.arguments for call in self.calls)))
+        )
 
 
 def read_call(headers: Mapping[str, str], messages: tuple[Message, ...] = ()) -> Call:
@@ -58,6 +67,7 @@ def read_order(headers: Mapping[str, str], data: bytes) -> Order:
         messages = tuple(map(_read_message, body["messages"]))
         limit = body.get("max_completion_tokens", body.get("max_tokens"))
         include_usage = bool((body.get("stream_options") or {}).get("include_usage"))
+        tools = tuple(str(tool.get("function", {}).get("name")) for tool in body.get("tools") or ())
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError("The body must be a JSON object with a list of messages.") from error
     if not messages:
@@ -66,7 +76,7 @@ def read_order(headers: Mapping[str, str], data: bytes) -> Order:
         raise ValueError("max_tokens must be a positive integer.")
     model = str(body.get("model", SIMULATOR_NAME))
     return Order(
-        call=read_call(headers, messages).model_copy(update={"model": model}),
+        call=read_call(headers, messages).model_copy(update={"model": model, "tools": tools}),
         model=model,
         stream=bool(body.get("stream")),
         include_usage=include_usage,
@@ -108,17 +118,36 @@ def utter(thought: Thought, fault: Fault | None, budget: int) -> Utterance:
         content = f"<|close|>think<|sep|><|open|>response<|sep|>{content}"
     elif fault is Fault.GARBAGE:
         content = "This simulated reply ignores the format that was asked for."
+    if thought.calls and finish == "stop" and fault not in (Fault.EMPTY, Fault.GARBAGE):
+        calling = Utterance(
+            reasoning=reasoning, content=content, finish_reason="tool_calls", calls=thought.calls
+        )
+        if calling.tokens <= budget:
+            return calling
+        finish = "length"
     if count_tokens(reasoning) + count_tokens(content) > budget:
         reasoning = reasoning[: budget * CHARACTERS_PER_TOKEN]
         content, finish = content[: (budget - count_tokens(reasoning)) * CHARACTERS_PER_TOKEN], "length"
     return Utterance(reasoning=reasoning, content=content, finish_reason=finish)
 
 
-def deltas(utterance: Utterance) -> Iterator[dict[str, str]]:
+def deltas(utterance: Utterance) -> Iterator[dict[str, Any]]:
     for name, text in (("reasoning_content", utterance.reasoning), ("content", utterance.content)):
         step = min(len(text) // FRAMES_PER_CHANNEL + 1, 2_000)
         for start in range(0, len(text), step):
             yield {name: text[start : start + step]}
+    for index, call in enumerate(utterance.calls):
+        yield {
+            "tool_calls": [
+                {"index": index, "id": call.id, "type": "function", "function": {"name": call.name}}
+            ]
+        }
+        for start in range(0, len(call.arguments), 2_000):
+            yield {
+                "tool_calls": [
+                    {"index": index, "function": {"arguments": call.arguments[start : start + 2_000]}}
+                ]
+            }
 
 
 def usage_block(usage: Usage) -> dict[str, Any]:

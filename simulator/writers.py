@@ -9,7 +9,7 @@ from qedflow.simulator.options import Fate, Options, Progress
 
 LAST_SOLVING_ROUND = 4
 _KEEPS_SOUND = 0.9
-FIX = re.compile(r"(?:^|/)fix([0-9]{1,6})(?:/|$)")
+FIX = re.compile(r"(?:^|/)fix([0-9]{1,6})(?:[/#]|$)")
 
 
 def fate_of(options: Options, problem: str) -> Fate:

@@ -13,7 +13,7 @@ from qedflow.core.clock import Clock
 from qedflow.core.errors import OutOfTimeError, ShareUsedError
 from qedflow.core.journal import Journal
 from qedflow.core.pace import Pace
-from qedflow.core.ports import Compiler, Executor, Literature, Sandbox
+from qedflow.core.ports import Agent, Compiler, Executor, Literature, Sandbox
 from qedflow.core.problem import Problem
 from qedflow.core.recorder import Recorder
 from qedflow.core.records import StepResult
@@ -51,6 +51,7 @@ class Desk:
     sandbox: Sandbox | None = None
     literature: Literature | None = None
     screenings: Screener = unscreened
+    agent: Agent | None = None
     share_ends_at: float = math.inf
     """When to make way for a queued problem."""
     problems: int = 1

@@ -111,5 +111,9 @@ def read_review(content: str) -> Reading:
 
 
 def claims_complete(content: str) -> bool:
+    return means_complete(last_text(content, "status"))
+
+
+def means_complete(status: str) -> bool:
     """A worker that does not say is taken to claim a full proof, which the checks then test."""
-    return not word(last_text(content, "status")).startswith(("partial", "incomplete"))
+    return not word(status).startswith(("partial", "incomplete"))

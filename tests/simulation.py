@@ -9,10 +9,11 @@ import httpx
 from qedflow.core.chat import SIMULATOR_NAME
 from qedflow.core.clock import SystemClock
 from qedflow.core.settings import Endpoint
+from qedflow.serving.loopback import HOST, listen
 from qedflow.simulator.cache import PrefixCache
 from qedflow.simulator.options import Options
 from qedflow.simulator.replica import Replica
-from qedflow.simulator.server import HOST, SimulatorServer, listen
+from qedflow.simulator.server import SimulatorServer
 
 
 class Simulator:

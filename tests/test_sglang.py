@@ -117,7 +117,7 @@ async def test_a_tool_call_and_its_result_make_the_prompt_over_responses_that_ch
 async def test_a_tool_call_is_read_over_responses_and_accepted_back(send):
     # A small model makes a valid call only under a grammar.
     forced = {
-        "tools": [{"type": "function", "strict": True, **CAPITAL.model_dump()}],
+        "tools": [{"type": "function", **CAPITAL.model_dump(), "strict": True}],
         "tool_choice": {"type": "function", "name": "capital"},
         "parallel_tool_calls": False,
     }

@@ -140,7 +140,7 @@ async def test_a_request_is_stateless_and_asks_for_encrypted_reasoning():
         "include": ["reasoning.encrypted_content"],
         "max_output_tokens": 100_000,
         "reasoning": {"effort": "high", "summary": "auto"},
-        "tools": [{"type": "function", "strict": False, **TOOL.model_dump()}],
+        "tools": [{"type": "function", **TOOL.model_dump(), "strict": False}],
     }
 
 

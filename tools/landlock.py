@@ -17,7 +17,8 @@ _PR_SET_PDEATHSIG, _PR_SET_NO_NEW_PRIVS, _SIGKILL = 1, 38, 9
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR, _TRUNCATE = 1, 2, 4, 8, 1 << 14
 _MAKE_DEVICE = 1 << 6 | 1 << 11
 _FILE_RIGHTS = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
-_TCP_BIND_AND_CONNECT = 3
+_TCP_CONNECT, _TCP_BIND_AND_CONNECT = 2, 3
+_SIGNALS_AND_ABSTRACT_SOCKETS = 3
 
 LAUNCH_FAILED = 125
 """The exit code when the program could not be confined or started. The cause is on stderr."""
@@ -32,7 +33,7 @@ def _syscall(number: int, *arguments: int | bytes | None) -> int:
     return result
 
 
-def _prctl(option: int, value: int) -> None:
+def prctl(option: int, value: int) -> None:
     ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
@@ -46,17 +47,27 @@ def abi_version() -> int:
         return 0
 
 
-def restrict(read: Iterable[str], write: Iterable[str], listed: Iterable[str] = ()) -> None:
+def restrict(
+    read: Iterable[str],
+    write: Iterable[str],
+    listed: Iterable[str] = (),
+    ports: Iterable[int] | None = (),
+    run_written: bool = False,
+) -> None:
     """For good, let this thread and its children read and run only ``read``, and change only ``write``.
 
-    Under ``listed`` they see names only. From Landlock 4 on, TCP is refused too. Missing paths are skipped.
+    Under ``listed`` they see names only. Missing paths are skipped. From Landlock 4 on, TCP is refused
+    except to ``ports`` (None allows all), and from 6 on, so are signals to other processes.
     """
     version = abi_version()
     handled = (1 << {1: 13, 2: 14}.get(version, 15)) - 1
-    attributes = struct.pack("=QQ", handled, _TCP_BIND_AND_CONNECT if version >= 4 else 0)
+    tcp = _TCP_BIND_AND_CONNECT if version >= 4 and ports is not None else 0
+    attributes = struct.pack("=QQQ", handled, tcp, _SIGNALS_AND_ABSTRACT_SOCKETS if version >= 6 else 0)
     ruleset = _syscall(_CREATE_RULESET, attributes, len(attributes), 0)
+    for port in ports if ports and tcp else ():
+        _syscall(_ADD_RULE, ruleset, 2, struct.pack("=QQ", _TCP_CONNECT, port), 0)
     grants = [(path, _EXECUTE | _READ_FILE | _READ_DIR) for path in read]
-    grants += [(path, handled & ~(_EXECUTE | _MAKE_DEVICE)) for path in write]
+    grants += [(path, handled & ~_MAKE_DEVICE & ~(0 if run_written else _EXECUTE)) for path in write]
     grants += [(path, _READ_DIR) for path in listed]
     for path, rights in grants:
         try:
@@ -66,7 +77,7 @@ def restrict(read: Iterable[str], write: Iterable[str], listed: Iterable[str] = 
         allowed = rights if os.path.isdir(path) else rights & _FILE_RIGHTS  # noqa: PTH112 (starts sooner)
         _syscall(_ADD_RULE, ruleset, 1, struct.pack("=Qi", allowed, handle), 0)
         os.close(handle)
-    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
+    prctl(_PR_SET_NO_NEW_PRIVS, 1)
     _syscall(_RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
 
@@ -91,7 +102,7 @@ def _launch(arguments: list[str]) -> None:
         name, _, value = option.partition("=")
         options[name].append(value)
     if sys.platform == "linux":
-        _prctl(_PR_SET_PDEATHSIG, _SIGKILL)
+        prctl(_PR_SET_PDEATHSIG, _SIGKILL)
     if os.getppid() != int(options["parent"][0]):
         raise OSError("the parent process has ended")
     for limit in options["limit"]:

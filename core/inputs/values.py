@@ -1,6 +1,7 @@
 """Reading the values of settings as people type them."""
 
 import re
+import shlex
 from urllib.parse import urlsplit
 
 from pydantic import SecretStr
@@ -49,3 +50,14 @@ def family_of(model: str) -> str:
         return "gpt"
     word = re.search("[a-z]+", name.removeprefix("meta-"))
     return word.group() if word else name
+
+
+def split_command(value: object) -> object:
+    """A string is split as a shell would split it, and nothing in it is expanded."""
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def plain_file_name(name: str) -> str:
+    if not re.fullmatch(r"(?!\.\.?$)[\w.-]{1,100}", name):
+        raise ValueError("it should be a file's name, with no folder")
+    return name

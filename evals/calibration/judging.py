@@ -87,7 +87,7 @@ async def hear(
 def _narrowed(kind: Kind, settings: Settings) -> Settings:
     """Only the judges' endpoints have to be up."""
     if kind is not Kind.REFEREE:
-        return settings.for_grading() if kind is Kind.GRADER else settings
+        return settings.for_role("grade") if kind is Kind.GRADER else settings
     panel, referee = settings.panel, settings.roles.get("referee", RoleSettings())
     role = referee.model_copy(update={"endpoint": panel[0]})
     narrowed = {

@@ -20,6 +20,7 @@ from qedflow.evals.comparison.traits import Traits
 from qedflow.evals.grading import grade_folder, read_grades
 from qedflow.flows.opening import RunOrder
 from qedflow.flows.series import Series, Turns
+from qedflow.flows.strategies.registry import require_strategy
 from qedflow.reports.view import RunView
 from qedflow.serving.http import HttpTransport
 from qedflow.serving.preflight import fatal_fault, probe_replicas
@@ -77,8 +78,10 @@ def run_cells(experiment: Experiment, out: Path, tell: Tell) -> int | None:
     series = Series(OutputFolder(out), tell)
     if left := series.left_of(orders):
         require_tex()
+        for order in left:
+            require_strategy(order.settings)
         asyncio.run(
-            _require_endpoints([*(order.settings for order in left), experiment.grading.for_grading()])
+            _require_endpoints([*(order.settings for order in left), experiment.grading.for_role("grade")])
         )
         asyncio.run(series.run(orders))
     return series.signal

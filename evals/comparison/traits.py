@@ -58,6 +58,8 @@ class Traits(Frozen):
     def others_apart(self, other: "Traits") -> list[str]:
         """Each with both values. What comes with a factor that differs is not counted again."""
         implied = tuple(f"{factor}." for factor in self.factors_apart(other))
+        if "strategy." in implied:
+            implied += ("agent.",)
         if self.self_judged and other.self_judged:
             implied += ("referee.",)
         if bare := BARE in (self.factors["strategy"], other.factors["strategy"]):

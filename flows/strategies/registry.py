@@ -5,12 +5,15 @@ from collections.abc import Awaitable, Callable
 from importlib.metadata import entry_points
 
 from qedflow.core.errors import ConfigError
+from qedflow.core.settings import Settings
+from qedflow.flows.strategies.agent import agent
 from qedflow.flows.strategies.decompose import decompose
 from qedflow.flows.strategies.oneshot import bare, oneshot
 from qedflow.flows.strategies.population import population
 from qedflow.flows.strategies.portfolio import portfolio
 from qedflow.flows.strategies.rlcr import rlcr
 from qedflow.tasks.desk import Desk
+from qedflow.tools.agent.recipe import recipe_of
 
 Strategy = Callable[[Desk], Awaitable[str]]
 """Works until a draft is accepted or it has nothing left to try, and says why it stopped."""
@@ -23,6 +26,7 @@ STRATEGIES: dict[str, Strategy] = {
     "rlcr": rlcr,
     "oneshot": oneshot,
     "bare": bare,
+    "agent": agent,
 }
 
 
@@ -44,3 +48,9 @@ def find_strategy(name: str) -> Strategy:
     if not callable(strategy):
         raise ConfigError(f"The strategy {name!r} ({added[name].value}) is not an async function.")
     return strategy
+
+
+def require_strategy(settings: Settings) -> None:
+    """Raise ``ConfigError`` unless it can run on this machine."""
+    if find_strategy(settings.run.strategy) is agent:
+        recipe_of(settings.agent)

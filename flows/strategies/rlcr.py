@@ -2,22 +2,22 @@
 
 from qedflow.core.breaker import Action, Breaker
 from qedflow.flows.gate import gate, is_closed
-from qedflow.flows.strategies.writing import write_draft
+from qedflow.flows.strategies.writing import Worker, write_draft
 from qedflow.tasks.decide import circuit_breaker
 from qedflow.tasks.desk import Desk
 from qedflow.tasks.review import review
-from qedflow.tasks.solve import Brief
+from qedflow.tasks.solve import Brief, solve
 
 
 async def rlcr(desk: Desk) -> str:
     return await review_and_repair(desk, Brief(), desk.settings.rlcr.max_rounds)
 
 
-async def review_and_repair(desk: Desk, brief: Brief, rounds: int) -> str:
+async def review_and_repair(desk: Desk, brief: Brief, rounds: int, worker: Worker = solve) -> str:
     breaker, last = Breaker(), ""
     for number in range(1, rounds + 1):
         lineage = f"r{number}"
-        written, draft = await write_draft(desk, lineage, brief)
+        written, draft = await write_draft(desk, lineage, brief, worker)
         check = None
         if draft is not None and draft.shippable:
             check = await review(desk, f"{lineage}/review", draft, brief.judged)

@@ -88,9 +88,9 @@ _ALLOWED: dict[str, tuple[int, int | None]] = {
     "exit_group": (231, 94),
 }
 
-_LOAD, _AND, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x54, 0x15, 0x06
-_NUMBER_OFFSET, _ARCH_OFFSET, _ARGUMENTS_OFFSET = 0, 4, 16
-_ALLOW, _REFUSE, _KILL = 0x7FFF0000, 0x00050000 | errno.EPERM, 0x80000000
+LOAD, AND, JUMP_IF_EQUAL, RETURN = 0x20, 0x54, 0x15, 0x06
+_NUMBER_OFFSET, _ARCH_OFFSET, ARGUMENTS_OFFSET = 0, 4, 16
+ALLOW, REFUSE, _KILL = 0x7FFF0000, 0x00050000 | errno.EPERM, 0x80000000
 _PR_SET_SECCOMP, _MODE_FILTER = 22, 2
 _WHOLE = 0xFFFFFFFF
 _O_ACCMODE, _O_TRUNC, _O_TMPFILE = 3, 0o1000, 0o20000000
@@ -112,38 +112,48 @@ def _conditions(pid: int) -> dict[str, tuple[int, int, tuple[int, ...]]]:
     }
 
 
-def _step(code: int, value: int, skip_if_true: int = 0, skip_if_false: int = 0) -> bytes:
+def step(code: int, value: int, skip_if_true: int = 0, skip_if_false: int = 0) -> bytes:
     return struct.pack("=HBBI", code, skip_if_true, skip_if_false, value)
 
 
-def _program(machine: str, pid: int) -> list[bytes]:
-    column = MACHINES.index(machine)
-    conditions = _conditions(pid)
-    steps = [
-        _step(_LOAD, _ARCH_OFFSET),
-        _step(_JUMP_IF_EQUAL, _AUDIT_ARCH[column], 1),
-        _step(_RETURN, _KILL),  # The 32-bit entry numbers its calls differently.
-        _step(_LOAD, _NUMBER_OFFSET),
+def opening(machine: str) -> list[bytes]:
+    """It leaves the call's number loaded."""
+    return [
+        step(LOAD, _ARCH_OFFSET),
+        step(JUMP_IF_EQUAL, _AUDIT_ARCH[MACHINES.index(machine)], 1),
+        step(RETURN, _KILL),  # The 32-bit entry numbers its calls differently.
+        step(LOAD, _NUMBER_OFFSET),
     ]
+
+
+def only_if(index: int, mask: int, values: tuple[int, ...]) -> list[bytes]:
+    """Refuse the call unless this argument, under the mask, has one of the values."""
+    return [
+        step(LOAD, ARGUMENTS_OFFSET + 8 * index),
+        step(AND, mask),
+        *(step(JUMP_IF_EQUAL, value, len(values) - at) for at, value in enumerate(values)),
+        step(RETURN, REFUSE),
+    ]
+
+
+def for_call(number: int, check: list[bytes], result: int = ALLOW) -> list[bytes]:
+    return [step(JUMP_IF_EQUAL, number, 0, len(check) + 1), *check, step(RETURN, result)]
+
+
+def _program(machine: str, pid: int) -> list[bytes]:
+    column, conditions, steps = MACHINES.index(machine), _conditions(pid), opening(machine)
     for name, numbers in _ALLOWED.items():
-        if (number := numbers[column]) is None:
-            continue
-        check = []
-        if name in conditions:
-            index, mask, values = conditions[name]
-            check = [
-                _step(_LOAD, _ARGUMENTS_OFFSET + 8 * index),
-                _step(_AND, mask),
-                *(_step(_JUMP_IF_EQUAL, value, len(values) - at) for at, value in enumerate(values)),
-                _step(_RETURN, _REFUSE),
-            ]
-        steps += [_step(_JUMP_IF_EQUAL, number, 0, len(check) + 1), *check, _step(_RETURN, _ALLOW)]
-    return [*steps, _step(_RETURN, _REFUSE)]
+        if (number := numbers[column]) is not None:
+            steps += for_call(number, only_if(*conditions[name]) if name in conditions else [])
+    return [*steps, step(RETURN, REFUSE)]
 
 
 def restrict() -> None:
     """For good, refuse this thread every other system call. It must have set no_new_privs."""
-    steps = _program(os.uname().machine, os.getpid())
+    install(_program(os.uname().machine, os.getpid()))
+
+
+def install(steps: list[bytes]) -> None:
     code = ctypes.create_string_buffer(b"".join(steps))
     header = struct.pack("HP", len(steps), ctypes.addressof(code))
     libc = ctypes.CDLL(None, use_errno=True)

@@ -1,0 +1,99 @@
+"""Making a client's calls through our model client, so that each has a slot, a budget and a journal row."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from qedflow.core.chat import Message, Outcome, Request
+from qedflow.core.errors import (
+    BudgetSpentError,
+    ContextOverflowError,
+    NoUsableReplyError,
+    OutOfTimeError,
+    QedflowError,
+)
+from qedflow.core.frozen import sha256
+from qedflow.core.journal import message_text
+from qedflow.core.recorder import Recorder
+from qedflow.core.records import Attempt, AttemptStart
+from qedflow.core.slots import Priority
+from qedflow.serving.bridge.answer import CUT_OFF, Answer
+from qedflow.serving.bridge.order import Order
+from qedflow.serving.client import Call, ModelClient
+
+_RECENT = 2000
+"""Attempts in which to look for a conversation's last turn. An older one has left the cache."""
+
+
+@dataclass
+class Relay:
+    client: ModelClient
+    recorder: Recorder
+    endpoint: str
+    model: str
+    defaults: Request
+    """Its task is the first call's key. Later ones add ``#turnN``."""
+    on_end: Callable[[QedflowError | None], None] = lambda _: None
+    """Hears of each call's end, with the error if no later call could succeed either."""
+    _turns: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
+
+    async def answer(self, order: Order, answer: Answer) -> None:
+        fatal = None
+        try:
+            attempt = await self.client.call(self._call(order, answer))
+        except ContextOverflowError as error:
+            answer.fail("context_length_exceeded", f"The context is too long: {error}.")
+        except NoUsableReplyError as error:
+            answer.fail("server_error", f"The model gave no usable reply in {error}.")
+        except QedflowError as error:
+            spent, fatal = isinstance(error, BudgetSpentError | OutOfTimeError), error
+            answer.fail("insufficient_quota" if spent else "server_error", str(error))
+        else:
+            self._conclude(attempt, answer)
+        finally:
+            self.on_end(fatal)
+
+    def _conclude(self, attempt: Attempt, answer: Answer) -> None:
+        if attempt.outcome is Outcome.OK or attempt.outcome in CUT_OFF:
+            reply = (
+                self.recorder.journal.message(attempt.reply) if attempt.reply else Message(role="assistant")
+            )
+            answer.end(attempt, reply)
+        elif attempt.outcome is Outcome.REJECTED:
+            answer.fail("invalid_prompt", f"The model's server refused the request: {attempt.detail}")
+        else:
+            answer.fail("server_error", f"The reply failed ({attempt.outcome}): {attempt.detail}. Ask again.")
+
+    def _call(self, order: Order, answer: Answer) -> Call:
+        request = order.request.model_copy(update={"task": self._new_task()})
+        replica, prompt_tokens = self._last_turn(request.messages)
+        return Call(
+            request,
+            self.endpoint,
+            Priority.WRITE,
+            validate=lambda _: None,
+            cached_on=replica,
+            prompt_tokens=prompt_tokens,
+            on_text=answer.write if order.stream else None,
+            stands=lambda attempt: answer.begun or attempt.outcome in (*CUT_OFF, Outcome.REJECTED),
+        )
+
+    def _new_task(self) -> str:
+        """One that no earlier process used, or the journal would answer another question."""
+        while True:
+            turn = next(self._turns)
+            task = self.defaults.task + (f"#turn{turn}" if turn > 1 else "")
+            if not self.recorder.journal.starting_with(AttemptStart, f"{task}@"):
+                return task
+
+    def _last_turn(self, messages: tuple[Message, ...]) -> tuple[str | None, int | None]:
+        """The replica that has the conversation in its cache, and the prompt's length by its count."""
+        last = max((n for n, message in enumerate(messages) if message.role == "assistant"), default=None)
+        name = None if last is None else sha256(message_text(messages[last]))
+        for attempt in itertools.islice(reversed(self.recorder.standing.attempts), _RECENT):
+            if last is not None and attempt.reply == name:
+                counted = attempt.usage.input_tokens
+                size = counted and counted + sum(message.estimated_tokens for message in messages[last:])
+                # A client that has shortened its history must not be held to the old length.
+                return attempt.replica, size and min(size, sum(m.estimated_tokens for m in messages))
+        return None, None

@@ -1,0 +1,114 @@
+"""An outside agent's turn as the worker."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import SecretStr
+
+from qedflow.core.agent import MANUSCRIPT, STATUS, Assignment, Delivery
+from qedflow.core.breaker import Action
+from qedflow.core.chat import Message
+from qedflow.core.drafts import Written
+from qedflow.core.durations import format_duration
+from qedflow.core.errors import CallFailedError, ConfigError, QedflowError
+from qedflow.core.frozen import sha256
+from qedflow.core.journal import message_text
+from qedflow.core.records import step_of
+from qedflow.serving.bridge.relay import Relay
+from qedflow.serving.loopback import base_url, listen
+from qedflow.tasks.desk import Desk, make_request, step
+from qedflow.tasks.replies import means_complete
+from qedflow.tasks.solve import Brief
+
+_SHARE_OF_TIME_LEFT = 0.75
+"""The rest is for checking what it leaves."""
+_USUAL_CONTEXT = 128_000
+
+
+def relay_for(desk: Desk, key: str, on_end: Callable[[QedflowError | None], None]) -> Relay:
+    """The worker's endpoint and sampling, for calls that someone else words."""
+    endpoint = desk.settings.endpoint_for("solve")
+    defaults = make_request(desk.settings, desk.problem.id, key, "solve", endpoint, ())
+    return Relay(
+        desk.client, desk.recorder, endpoint, desk.settings.endpoints[endpoint].model, defaults, on_end
+    )
+
+
+@step("agent")
+async def solve_by_agent(desk: Desk, key: str, brief: Brief) -> Written:
+    if not brief.mechanical:
+        desk.require_time_for_attempt()
+    given = desk.journal.text(brief.draft.sha256) if brief.draft else None
+    earlier = len(desk.recorder.standing.attempts)
+    seconds = min(desk.settings.agent.round_time, desk.pace.left * _SHARE_OF_TIME_LEFT)
+    delivery = await _run(desk, key, brief, given, seconds)
+    calls = [it for it in desk.recorder.standing.attempts[earlier:] if step_of(it.task) == key]
+    unchanged = given is not None and delivery.manuscript.strip() == given.strip()
+    if delivery.fault or unchanged:
+        if delivery.exit_code and not any(call.first_token_at for call in calls):
+            raise CallFailedError(
+                f"{key}: the agent exited with code {delivery.exit_code} before the model had answered it. "
+                f"Correct [agent], then retry. Its output ends: {delivery.output}"
+            )
+        stopped = f"was stopped after {format_duration(seconds)}"
+        ending = stopped if delivery.exit_code is None else f"exited with code {delivery.exit_code}"
+        return Written(fault=f"the agent {ending}, and {delivery.fault or 'it left the draft unchanged'}")
+    reply = message_text(Message(role="assistant", content=delivery.manuscript))
+    await desk.recorder.commit([], [reply])
+    endpoint = desk.settings.endpoint_for("solve")
+    still_open = brief.mechanical and brief.draft is not None and not brief.draft.complete
+    return Written(
+        reply=sha256(reply),
+        complete=means_complete(delivery.status) and not still_open,
+        author=desk.settings.endpoints[endpoint].model,
+        family=desk.family(endpoint),
+    )
+
+
+async def _run(desk: Desk, key: str, brief: Brief, given: str | None, seconds: float) -> Delivery:
+    """An error that ends all calls, such as a spent budget, ends the agent and is raised."""
+    from qedflow.serving.bridge.server import serving  # Other strategies should not pay to load a server.
+
+    opening = desk.recorder.standing.opening
+    if desk.agent is None or opening is None:
+        raise ConfigError("The strategy agent starts real processes, so it cannot run in virtual time.")
+    fatal: asyncio.Future[QedflowError] = asyncio.get_running_loop().create_future()
+
+    def on_end(error: QedflowError | None) -> None:
+        if error is not None and not fatal.done():
+            fatal.set_result(error)
+
+    relay, token = relay_for(desk, key, on_end), secrets.token_urlsafe(24)
+    await desk.client.capacity(relay.endpoint)  # The replicas tell their context length with it.
+    replan = brief.breaker is not None and brief.breaker.action is Action.REPLAN
+    values = {"revising": given is not None, "mechanical": brief.mechanical, "replan": replan}
+    with listen(0) as listener:
+        assignment = Assignment(
+            # A problem that is started anew gets a clean one.
+            workspace=f"{desk.problem.stem}-{sha256(opening.model_dump_json())[:8]}",
+            round=key,
+            task=desk.prompt("agent", findings=brief.findings, **values),
+            files={
+                "problem.tex": desk.problem.latex,
+                "findings.txt": "".join(f"{finding}\n\n" for finding in brief.findings) or None,
+                MANUSCRIPT: given,
+                STATUS: None,
+            },
+            url=base_url(listener),
+            token=SecretStr(token),
+            context_tokens=desk.client.context_limit(relay.endpoint) or _USUAL_CONTEXT,
+            seconds=seconds,
+        )
+        async with serving(relay, listener, token, desk.clock):
+            working = asyncio.create_task(desk.agent.run(assignment))
+            try:
+                either: list[asyncio.Future[Any]] = [working, fatal]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                working.cancel()
+                await asyncio.wait([working])
+    if fatal.done():
+        raise fatal.result()
+    return working.result()

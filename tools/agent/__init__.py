@@ -1,0 +1,1 @@
+"""Running an outside agent. ``docs/agent.md`` says what confines it."""

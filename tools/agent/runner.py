@@ -1,0 +1,110 @@
+"""One round of an agent, as a confined process tree."""
+
+import asyncio
+import json
+import os
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from qedflow.core.agent import MANUSCRIPT, STATUS, TOKEN_VARIABLE, Assignment, Delivery
+from qedflow.core.errors import InputError
+from qedflow.core.settings import AgentSettings
+from qedflow.tools.agent.recipe import readable, recipe_of, search_path
+from qedflow.tools.agent.workspace import Workspace
+from qedflow.tools.latex.compiler import MAX_BYTES
+
+_DEVICES = ("/dev/null", "/dev/zero", "/dev/ptmx")
+_PLACEHOLDER = re.compile(r"\{(url|home|work|context_tokens)\}")
+
+
+class ConfinedAgent:
+    """Implements ``Agent``."""
+
+    def __init__(self, settings: AgentSettings, workspaces: Path) -> None:
+        self._settings = settings
+        self._workspaces = workspaces
+
+    async def run(self, assignment: Assignment) -> Delivery:
+        space = Workspace(self._workspaces.absolute() / assignment.workspace)
+        recipe = _filled_in(recipe_of(self._settings), assignment, space)
+        space.begin(assignment.round, assignment.task, assignment.files, recipe.files)
+        try:
+            exit_code = await _keep(_job(recipe, assignment, space), space, assignment.seconds)
+        finally:
+            space.open_up()
+        left = {"output": space.last_output()}
+        with suppress(InputError):
+            left["status"] = space.read(STATUS, 10_000)
+        try:
+            left["manuscript"] = space.read(MANUSCRIPT, MAX_BYTES)
+        except InputError as error:
+            left["fault"] = str(error).rstrip(".")
+        return Delivery(exit_code=exit_code, **left)
+
+
+def _filled_in(recipe: AgentSettings, assignment: Assignment, space: Workspace) -> AgentSettings:
+    values = {
+        "url": assignment.url,
+        "home": space.home,
+        "work": space.work,
+        "context_tokens": assignment.context_tokens,
+    }
+
+    def fill(text: str) -> str:
+        return _PLACEHOLDER.sub(lambda found: str(values[found[1]]), text)
+
+    return recipe.model_copy(
+        update={
+            "command": tuple(map(fill, recipe.command)),
+            "env": {name: fill(value) for name, value in recipe.env.items()},
+            "files": {name: fill(text) for name, text in recipe.files.items()},
+        }
+    )
+
+
+def _job(recipe: AgentSettings, assignment: Assignment, space: Workspace) -> dict[str, object]:
+    token = assignment.token.get_secret_value()
+    environment = {
+        "PATH": search_path(recipe),
+        "HOME": str(space.home),
+        "TMPDIR": str(space.temporary),
+        "LANG": "C.UTF-8",
+        "DO_NOT_TRACK": "1",
+        "OPENAI_BASE_URL": assignment.url,
+        "OPENAI_API_KEY": token,
+        TOKEN_VARIABLE: token,
+        # Some Python builds cannot start without it.
+        **{name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
+    }
+    return {
+        "command": recipe.command,
+        "env": environment | recipe.env,
+        "cwd": str(space.work),
+        "stdin": str(space.task),
+        "read": [*readable(recipe), str(space.task)],
+        "write": [*map(str, (space.work, space.home, space.temporary, space.output)), *_DEVICES],
+        "ports": None if recipe.network else [urlsplit(assignment.url).port],
+    }
+
+
+async def _keep(job: dict[str, object], space: Workspace, seconds: float) -> int | None:
+    with space.output.open("ab") as output:
+        keeper = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "qedflow.tools.agent.keeper"),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,  # It must outlive a kill of our process group, to end the agent's.
+        )
+    assert keeper.stdin is not None
+    try:
+        keeper.stdin.write(json.dumps(job).encode() + b"\n")
+        return await asyncio.wait_for(keeper.wait(), seconds)
+    except TimeoutError:
+        return None
+    finally:
+        keeper.stdin.close()
+        await keeper.wait()

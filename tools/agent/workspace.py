@@ -1,0 +1,86 @@
+"""An agent's folders. It may leave any link or device in them, so nothing here follows one."""
+
+import os
+import shutil
+import stat
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from qedflow.core.errors import InputError
+from qedflow.core.files import make_folder, naming_full_disk, write_atomically
+from qedflow.core.inputs.text import read_text
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+
+    @property
+    def work(self) -> Path:
+        return self.root / "work"
+
+    @property
+    def home(self) -> Path:
+        return self.root / "home"
+
+    @property
+    def temporary(self) -> Path:
+        return self.root / "tmp"
+
+    @property
+    def task(self) -> Path:
+        return self.root / "task.txt"
+
+    @property
+    def output(self) -> Path:
+        return self.root / "output.log"
+
+    def begin(self, round: str, task: str, work: Mapping[str, str | None], home: Mapping[str, str]) -> None:
+        for folder in (self.work, self.home, self.temporary):
+            make_folder(folder)
+        self.open_up()
+        begun = self.root / "round.txt"
+        if not (begun.exists() and begun.read_bytes() == round.encode()):
+            _put(self.work, work)
+            write_atomically(begun, round.encode())
+        _put(self.home, home)
+        write_atomically(self.task, task.encode())
+        write_atomically(self.output, b"")
+
+    def read(self, name: str, most_bytes: int) -> str:
+        """Call it only when the agent has ended. Raises ``InputError``."""
+        path = self.work / name
+        if not os.path.lexists(path):
+            raise InputError(f"it left no {name}")
+        if not stat.S_ISREG(path.lstat().st_mode):
+            raise InputError(f"its {name} is not a plain file")
+        return read_text(path, most_bytes)
+
+    def last_output(self) -> str:
+        with self.output.open("rb") as file:
+            file.seek(max(0, self.output.stat().st_size - 600))
+            return " ".join(file.read().decode(errors="replace").split())
+
+    def open_up(self) -> None:
+        """Like every output file, readable by all."""
+        folders = [str(self.root)]
+        while folders:
+            with suppress(OSError), os.scandir(folders.pop()) as entries:
+                for entry in entries:
+                    mode = entry.stat(follow_symlinks=False).st_mode
+                    if stat.S_ISDIR(mode) or stat.S_ISREG(mode):
+                        Path(entry).chmod(mode & 0o777 | (0o755 if stat.S_ISDIR(mode) else 0o644))
+                        folders += [entry.path] * stat.S_ISDIR(mode)
+
+
+def _put(folder: Path, files: Mapping[str, str | None]) -> None:
+    for name, text in files.items():
+        path = folder / name
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        path.unlink(missing_ok=True)
+        if text is not None:
+            with naming_full_disk(path), path.open("xb") as file:
+                file.write(text.encode())
