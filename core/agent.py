@@ -21,6 +21,8 @@ class Assignment(Frozen):
     token: SecretStr
     context_tokens: int
     seconds: float
+    forget: bool = False
+    """It starts with a new home folder, and so without its conversation."""
 
 
 class Delivery(Frozen):

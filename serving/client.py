@@ -178,7 +178,7 @@ class ModelClient:
         needed = min(request.max_tokens, SMALLEST_USEFUL_REPLY)
         if call.continues:
             # A fresh context would have more room, so don't settle for a sliver.
-            needed = max(needed, min(request.max_tokens, limit or request.max_tokens) // 4)
+            needed = max(needed, least_room(request.max_tokens, limit))
         elif room < needed and ceiling is None:
             return needed  # The estimate errs high. Let the server count.
         if room < needed:
@@ -291,6 +291,11 @@ class ModelClient:
     def _spend(self, call: Call, usage: Usage) -> Spend:
         endpoint = self._settings.endpoints[call.endpoint]
         return Spend.of(usage, endpoint.prices, metered=not endpoint.rented)
+
+
+def least_room(max_tokens: int, context_limit: int | None) -> int:
+    """For the reply. A conversation that leaves less counts as too long."""
+    return min(max_tokens, context_limit or max_tokens) // 4
 
 
 def _taken_up(turn: Turn, replica: str, tell_branch: Callable[[], None]) -> None:

@@ -12,7 +12,14 @@ from qedflow.core.breaker import Action
 from qedflow.core.chat import Message
 from qedflow.core.drafts import Written
 from qedflow.core.durations import format_duration
-from qedflow.core.errors import CallFailedError, ConfigError, QedflowError
+from qedflow.core.errors import (
+    CallFailedError,
+    ConfigError,
+    ContextOverflowError,
+    NoUsableReplyError,
+    OutOfTimeError,
+    QedflowError,
+)
 from qedflow.core.frozen import sha256
 from qedflow.core.journal import message_text
 from qedflow.core.records import step_of
@@ -25,6 +32,8 @@ from qedflow.tasks.solve import Brief
 _SHARE_OF_TIME_LEFT = 0.75
 """The rest is for checking what it leaves."""
 _USUAL_CONTEXT = 128_000
+_BEARABLE = (NoUsableReplyError, OutOfTimeError)
+"""With no time for another of its calls, there may still be time to check what it saved."""
 
 
 def relay_for(desk: Desk, key: str, on_end: Callable[[QedflowError | None], None]) -> Relay:
@@ -43,17 +52,24 @@ async def solve_by_agent(desk: Desk, key: str, brief: Brief) -> Written:
     given = desk.journal.text(brief.draft.sha256) if brief.draft else None
     earlier = len(desk.recorder.standing.attempts)
     seconds = min(desk.settings.agent.round_time, desk.pace.left * _SHARE_OF_TIME_LEFT)
-    delivery = await _run(desk, key, brief, given, seconds)
+    ends_at = desk.clock.now() + seconds
+    delivery, refusals = await _run(desk, key, brief, given, seconds)
+    if delivery.exit_code and refusals and isinstance(refusals[-1], ContextOverflowError):
+        # Codex would send the same history again in every later round.
+        delivery, refusals = await _run(desk, key, brief, given, ends_at - desk.clock.now(), forget=True)
     calls = [it for it in desk.recorder.standing.attempts[earlier:] if step_of(it.task) == key]
     unchanged = given is not None and delivery.manuscript.strip() == given.strip()
     if delivery.fault or unchanged:
-        if delivery.exit_code and not any(call.first_token_at for call in calls):
+        if late := next((it for it in refusals if isinstance(it, OutOfTimeError)), None):
+            raise late
+        if delivery.exit_code and not (refusals or any(call.first_token_at for call in calls)):
             raise CallFailedError(
                 f"{key}: the agent exited with code {delivery.exit_code} before the model had answered it. "
                 f"Correct [agent], then retry. Its output ends: {delivery.output}"
             )
         stopped = f"was stopped after {format_duration(seconds)}"
         ending = stopped if delivery.exit_code is None else f"exited with code {delivery.exit_code}"
+        ending += f" after a failed call ({refusals[-1]})" if refusals else ""
         return Written(fault=f"the agent {ending}, and {delivery.fault or 'it left the draft unchanged'}")
     reply = message_text(Message(role="assistant", content=delivery.manuscript))
     await desk.recorder.commit([], [reply])
@@ -67,8 +83,10 @@ async def solve_by_agent(desk: Desk, key: str, brief: Brief) -> Written:
     )
 
 
-async def _run(desk: Desk, key: str, brief: Brief, given: str | None, seconds: float) -> Delivery:
-    """An error that ends all calls, such as a spent budget, ends the agent and is raised."""
+async def _run(
+    desk: Desk, key: str, brief: Brief, given: str | None, seconds: float, *, forget: bool = False
+) -> tuple[Delivery, list[QedflowError]]:
+    """With the errors that it was left to bear. Any other, such as a spent budget, ends it and is raised."""
     from qedflow.serving.bridge.server import serving  # Other strategies should not pay to load a server.
 
     opening = desk.recorder.standing.opening
@@ -76,12 +94,15 @@ async def _run(desk: Desk, key: str, brief: Brief, given: str | None, seconds: f
         raise ConfigError("The strategy agent starts real processes, so it cannot run in virtual time.")
     fatal: asyncio.Future[QedflowError] = asyncio.get_running_loop().create_future()
 
+    borne: list[QedflowError] = []
+
     def on_end(error: QedflowError | None) -> None:
-        if error is not None and not fatal.done():
+        if isinstance(error, _BEARABLE):
+            borne.append(error)
+        elif error is not None and not fatal.done():
             fatal.set_result(error)
 
     relay, token = relay_for(desk, key, on_end), secrets.token_urlsafe(24)
-    await desk.client.capacity(relay.endpoint)  # The replicas tell their context length with it.
     replan = brief.breaker is not None and brief.breaker.action is Action.REPLAN
     values = {"revising": given is not None, "mechanical": brief.mechanical, "replan": replan}
     with listen(0) as listener:
@@ -98,8 +119,9 @@ async def _run(desk: Desk, key: str, brief: Brief, given: str | None, seconds: f
             },
             url=base_url(listener),
             token=SecretStr(token),
-            context_tokens=desk.client.context_limit(relay.endpoint) or _USUAL_CONTEXT,
+            context_tokens=await relay.longest_prompt() or _USUAL_CONTEXT,
             seconds=seconds,
+            forget=forget,
         )
         async with serving(relay, listener, token, desk.clock):
             working = asyncio.create_task(desk.agent.run(assignment))
@@ -111,4 +133,4 @@ async def _run(desk: Desk, key: str, brief: Brief, given: str | None, seconds: f
                 await asyncio.wait([working])
     if fatal.done():
         raise fatal.result()
-    return working.result()
+    return working.result(), borne

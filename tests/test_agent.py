@@ -28,6 +28,7 @@ from simulation import Simulator
 from workbench import Workbench
 
 from qedflow.core.journal import Journal
+from qedflow.core.pace import Pace
 from qedflow.core.records import Attempt, AttemptStart, Stop
 from qedflow.flows.stops import CANCELLED
 from qedflow.tools.agent.confinement import why_unconfinable
@@ -133,6 +134,12 @@ async def test_links_that_an_agent_leaves_are_neither_read_nor_written_through(t
     assert (secret.read_text(), secret.stat().st_mode & 0o777) == ("Not for the agent.", 0o600)
 
 
+async def test_an_empty_manuscript_is_no_draft(tmp_path, simulator):
+    bench = bench_for(tmp_path, simulator, "echo > manuscript.tex", rlcr={"max_rounds": 1})
+    await bench.work()
+    assert faults(bench) == ["the agent exited with code 0, and its manuscript.tex is empty"]
+
+
 @pytest.mark.parametrize("ending", ["exit", "cancel", "round time"])
 async def test_no_process_of_an_agent_outlives_its_round(tmp_path, simulator, ending):
     command = f"{ESCAPING}; echo Saved. > manuscript.tex; {'' if ending == 'exit' else 'sleep 600'}"
@@ -170,6 +177,36 @@ async def test_a_spent_budget_ends_an_agent_that_would_keep_asking(tmp_path, sim
     bench = bench_for(tmp_path, simulator, command, budget={"problem": {"output_tokens": 500}})
     assert (await bench.work()).stop is Stop.BUDGET
     assert 0 < bench.standing.spend.output_tokens <= 500
+
+
+async def test_an_agent_whose_conversation_no_longer_fits_starts_again_without_it(tmp_path, simulator):
+    simulator.configure(context_length=20_000)
+    ask = (
+        "import json, os, urllib.request as web; env = os.environ;"
+        "said = [{'role': role, 'content': 'word ' * 6000} for role in ('user', 'assistant', 'user')];"
+        "key = {'Authorization': 'Bearer ' + env['OPENAI_API_KEY']};"
+        "body = json.dumps({'input': said}).encode();"
+        "web.urlopen(web.Request(env['OPENAI_BASE_URL'] + '/responses', body, key))"
+    )
+    script = (
+        "if [ -e notes ] && [ ! -e ~/thread ]; then echo Saved. > manuscript.tex; exit; fi; "
+        'echo {context_tokens} > notes; touch ~/thread; "$0" -c "$1"'
+    )
+    bench = bench_for(tmp_path, simulator, ["sh", "-c", script, sys.executable, ask], rlcr={"max_rounds": 1})
+    await bench.work()
+    assert bench.steps[:3] == ["r1/solve", "r1/compile", "r1/review"]
+    assert left_in(bench.folder.root, "notes") == "15000\n"
+    assert list(bench.folder.workspaces.glob("*/home-*/thread"))
+
+
+async def test_a_saved_paper_is_checked_though_no_time_is_left_for_the_agents_next_call(
+    tmp_path, simulator, monkeypatch
+):
+    monkeypatch.setattr(Pace, "allows_call", lambda _, role, endpoint: role != "solve")
+    command = ["sh", "-c", '[ -e manuscript.tex ] || echo Saved. > manuscript.tex; "$0" "$1"', *SMALL_AGENT]
+    bench = bench_for(tmp_path, simulator, command)
+    assert (await bench.work()).stop is Stop.DEADLINE
+    assert bench.steps[:3] == ["r1/solve", "r1/compile", "r1/review"]
 
 
 @pytest.mark.parametrize(
@@ -258,3 +295,16 @@ def test_the_real_codex_finishes_a_problem_and_sends_back_all_its_reasoning(tmp_
     names = {"input": "input", "cached": "cached_input", "output": "output", "reasoning": "reasoning_output"}
     for ours, theirs in names.items():
         assert sum(row[f"{ours}_tokens"] for row in rows) == counted[f"{theirs}_tokens"] > 0
+
+
+@pytest.mark.optin
+def test_the_real_codex_works_on_when_its_thread_outgrows_the_context(tmp_path, simulator):
+    if not shutil.which("codex"):
+        pytest.skip("needs the Codex CLI on the PATH: npm install -g @openai/codex")
+    simulator.configure(context_length=20_000, reasoning_size=5000)
+    simulator.set_fate("p", solved_in=5)
+    (tmp_path / "qedflow.toml").write_text("[prefect]\nenabled = false\n")
+    arguments = ("run", write_problems(tmp_path, "p"), "--out", "out", "--preset", "codex", "--offline")
+    code, output = qedflow(tmp_path, *arguments, env=simulator.env | PLAIN | {"QEDFLOW_RUN__STRATEGY": ""})
+    assert code == 0 and results(tmp_path / "out")["p"]["answer"] == "accepted", output
+    assert_log_equals_served(tmp_path / "out", simulator)

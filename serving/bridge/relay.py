@@ -19,7 +19,7 @@ from qedflow.core.records import Attempt, AttemptStart
 from qedflow.core.slots import Priority
 from qedflow.serving.bridge.answer import CUT_OFF, Answer
 from qedflow.serving.bridge.order import Order
-from qedflow.serving.client import Call, ModelClient
+from qedflow.serving.client import Call, ModelClient, least_room
 
 _RECENT = 2000
 """Attempts in which to look for a conversation's last turn. An older one has left the cache."""
@@ -34,24 +34,25 @@ class Relay:
     defaults: Request
     """Its task is the first call's key. Later ones add ``#turnN``."""
     on_end: Callable[[QedflowError | None], None] = lambda _: None
-    """Hears of each call's end, with the error if no later call could succeed either."""
+    """Hears of each call's end, with the error if there was no reply to pass on."""
     _turns: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
 
+    async def longest_prompt(self) -> int | None:
+        """The context that a client should plan for, so that it shortens its history before it is refused."""
+        await self.client.capacity(self.endpoint)  # The replicas tell their context length with it.
+        limit = self.client.context_limit(self.endpoint)
+        return limit and limit - least_room(self.defaults.max_tokens, limit)
+
     async def answer(self, order: Order, answer: Answer) -> None:
-        fatal = None
+        failure = None
         try:
             attempt = await self.client.call(self._call(order, answer))
-        except ContextOverflowError as error:
-            answer.fail("context_length_exceeded", f"The context is too long: {error}.")
-        except NoUsableReplyError as error:
-            answer.fail("server_error", f"The model gave no usable reply in {error}.")
         except QedflowError as error:
-            spent, fatal = isinstance(error, BudgetSpentError | OutOfTimeError), error
-            answer.fail("insufficient_quota" if spent else "server_error", str(error))
+            answer.fail(*_in_clients_terms(failure := error))
         else:
             self._conclude(attempt, answer)
         finally:
-            self.on_end(fatal)
+            self.on_end(failure)
 
     def _conclude(self, attempt: Attempt, answer: Answer) -> None:
         if attempt.outcome is Outcome.OK or attempt.outcome in CUT_OFF:
@@ -97,3 +98,12 @@ class Relay:
                 # A client that has shortened its history must not be held to the old length.
                 return attempt.replica, size and min(size, sum(m.estimated_tokens for m in messages))
         return None, None
+
+
+def _in_clients_terms(error: QedflowError) -> tuple[str, str]:
+    if isinstance(error, ContextOverflowError):
+        return "context_length_exceeded", f"The context is too long: {error}."
+    if isinstance(error, NoUsableReplyError):
+        return "server_error", f"The model gave no usable reply in {error}."
+    spent = isinstance(error, BudgetSpentError | OutOfTimeError)
+    return "insufficient_quota" if spent else "server_error", str(error)

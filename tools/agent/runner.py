@@ -30,6 +30,8 @@ class ConfinedAgent:
     async def run(self, assignment: Assignment) -> Delivery:
         space = Workspace(self._workspaces.absolute() / assignment.workspace)
         recipe = _filled_in(recipe_of(self._settings), assignment, space)
+        if assignment.forget:
+            space.set_home_aside()
         space.begin(assignment.round, assignment.task, assignment.files, recipe.files)
         try:
             exit_code = await _keep(_job(recipe, assignment, space), space, assignment.seconds)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import stat
+import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -49,6 +50,9 @@ class Workspace:
         write_atomically(self.task, task.encode())
         write_atomically(self.output, b"")
 
+    def set_home_aside(self) -> None:
+        self.home.rename(self.root / f"home-{uuid.uuid4().hex[:8]}")
+
     def read(self, name: str, most_bytes: int) -> str:
         """Call it only when the agent has ended. Raises ``InputError``."""
         path = self.work / name
@@ -56,7 +60,9 @@ class Workspace:
             raise InputError(f"it left no {name}")
         if not stat.S_ISREG(path.lstat().st_mode):
             raise InputError(f"its {name} is not a plain file")
-        return read_text(path, most_bytes)
+        if not (text := read_text(path, most_bytes)).strip():
+            raise InputError(f"its {name} is empty")
+        return text
 
     def last_output(self) -> str:
         with self.output.open("rb") as file:
