@@ -160,9 +160,10 @@ async def search(case, number, *, seed, wrong, revisions):
     dice, clock = dice_for(seed, "manuscripts", number), SystemClock()
     opening = Opening(problem=problem, strategy="benchmark")
     with closing(Journal.in_memory(opening)) as journal, closing(SharedBroker(None, clock)) as broker:
-        world = World(clock, MindTransport(options), NoTex(), broker, PlainExecutor(), MemoryStore(journal))
+        world = World(clock, MindTransport(options), NoTex(), broker, PlainExecutor())
         recorder = Recorder(journal, clock)
-        desk = replace(set_up_desk(world, settings_for(case), recorder, 0, True), prompts=PROMPTS)
+        desk = set_up_desk(world, settings_for(case), MemoryStore(journal), recorder, 0, True)
+        desk = replace(desk, prompts=PROMPTS)
         parent = None
         for tried, truth in enumerate([Truth.FLAWED] * wrong + [Truth.SOUND], 1):
             tex = write_manuscript(dice, truth, options.draft_size)

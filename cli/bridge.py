@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from qedflow.cli.options import Config, Preset, overrides
-from qedflow.core.errors import ConfigError, InputError
+from qedflow.core.errors import ConfigError
 
 if TYPE_CHECKING:
     from qedflow.core.records import Attempt
@@ -30,7 +30,6 @@ def bridge(
     from qedflow.cli.terminal import make_console, say
     from qedflow.core.agent import TOKEN_VARIABLE
     from qedflow.core.config import find_config, load_settings, shadowed
-    from qedflow.core.files import make_folder
     from qedflow.core.folder import OutputFolder
     from qedflow.core.inputs.variables import read_variable
     from qedflow.flows.bridging import serve_bridge
@@ -57,10 +56,4 @@ def bridge(
 
     with listen(port) as listener:
         folder = OutputFolder((out or Path("out", f"bridge-{listener.getsockname()[1]}")).absolute())
-        try:
-            make_folder(folder.state)
-        except OSError as error:
-            raise InputError(
-                f"Cannot write to {folder.root}: {error.strerror}. Choose another --out."
-            ) from error
         asyncio.run(serve_bridge(folder, settings, listener, token, announce, tell))

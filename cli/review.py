@@ -110,18 +110,15 @@ class _Narrator:
 async def _referee(
     submission: "Submission", settings: "Settings", root: Path, narrator: _Narrator
 ) -> "RefereeReport":
-    from qedflow.core.files import make_folder, write_atomically
+    from qedflow.core.files import write_atomically
     from qedflow.core.folder import OutputFolder
-    from qedflow.flows.refereeing import open_office
+    from qedflow.flows.office import open_office
+    from qedflow.flows.refereeing import referee
     from qedflow.reports.referee import report_lines
 
     folder = OutputFolder(root.absolute())
-    try:
-        make_folder(folder.state)
-    except OSError as error:
-        raise InputError(f"Cannot write to {root}: {error.strerror}. Choose another --out.") from error
     async with open_office(folder, settings, narrator) as office:
-        report, tex = await office.referee(submission)
+        report, tex = await referee(office, submission)
         kept = {
             "checked.tex": tex,
             "report.txt": "".join(f"{line}\n" for line, _ in report_lines(report)),

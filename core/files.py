@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from qedflow.core.errors import DiskFullError
+from qedflow.core.errors import DiskFullError, InputError
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -20,6 +20,15 @@ def naming_full_disk(path: Path) -> Iterator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise DiskFullError(f"There is no space to write {path}.") from error
         raise
+
+
+@contextmanager
+def writing_to(place: Path) -> Iterator[None]:
+    """For the place that the user named with ``--out``, where a refusal is bad input."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write to {place}: {error.strerror}. Choose another --out.") from error
 
 
 def make_folder(path: Path) -> None:

@@ -9,8 +9,8 @@ from statistics import median_low
 
 from pydantic import ValidationError
 
-from qedflow.core.errors import BudgetSpentError, CallFailedError, InputError, NoUsableReplyError
-from qedflow.core.files import make_folder, write_atomically
+from qedflow.core.errors import BudgetSpentError, CallFailedError, NoUsableReplyError
+from qedflow.core.files import write_atomically
 from qedflow.core.folder import OutputFolder
 from qedflow.core.frozen import sha256
 from qedflow.core.grades import GradedAnswer, Grades, Grading, Marks
@@ -20,7 +20,7 @@ from qedflow.core.records import Status
 from qedflow.core.settings import Settings
 from qedflow.evals.answers import Paper, is_blank, read_papers, read_references
 from qedflow.evals.calibration.record import grader_sentence
-from qedflow.flows.refereeing import Office, open_office
+from qedflow.flows.office import Office, open_office
 from qedflow.flows.work import PlainExecutor
 from qedflow.reports.tokens import Totals
 from qedflow.tasks.desk import Desk
@@ -119,10 +119,6 @@ async def grade_folder(
     grader = settings.endpoints[settings.endpoint_for("grade")]
     names = [*hidden, *model_names(found.authors)]
     folder, room = OutputFolder(out / "grading"), asyncio.Semaphore(_PROBLEMS_AT_ONCE)
-    try:
-        make_folder(folder.state)
-    except OSError as error:
-        raise InputError(f"Cannot write to {out}: {error.strerror}. Name another with --out.") from error
 
     async def in_turn(office: Office, problem: Problem) -> list[GradedAnswer]:
         graded, reference = [], solutions.get(problem.id, "")

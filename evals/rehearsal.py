@@ -23,7 +23,7 @@ from qedflow.evals.virtual_time import EPOCH, VirtualClock, run_in_virtual_time
 from qedflow.flows.dispatcher import share_of, wait_after_failure
 from qedflow.flows.screening import OPENING
 from qedflow.flows.stops import DEADLINE
-from qedflow.flows.work import World, cutoff_for, set_up_desk, work_on
+from qedflow.flows.work import World, set_up_desk, work_for_share
 from qedflow.prompts.library import Prompts
 from qedflow.serving.client import ModelClient
 from qedflow.simulator.virtual_node import VirtualNode
@@ -139,15 +139,13 @@ class Rehearsal:
             NoTex(),
             self._broker,
             _WatchingExecutor(lambda: self._watch(entrant)),
-            MemoryStore(recorder.journal),
             sandbox=NoPython(clock),
             screenings=self._screen,
         )
-        desk = set_up_desk(world, self._settings, recorder, entrant.position, simulated=True)
-        desk = replace(
-            desk, prompts=self._prompts, share_ends_at=clock.now() + share, problems=len(self.entrants)
-        )
-        return (await work_on(desk, cutoff_for(self.deadline, clock.now(), share))).stop
+        store = MemoryStore(recorder.journal)
+        desk = set_up_desk(world, self._settings, store, recorder, entrant.position, simulated=True)
+        desk = replace(desk, prompts=self._prompts)
+        return (await work_for_share(desk, self.deadline, share, len(self.entrants))).stop
 
     async def _screen(self) -> Sequence[Screening]:
         if not self._settings.gate.screening:

@@ -11,7 +11,7 @@ from qedflow.core.problem import Problem
 from qedflow.core.records import Attempt, Status
 from qedflow.core.settings import Settings
 from qedflow.flows.children import on_stop_signals
-from qedflow.flows.refereeing import open_office, write_token_log
+from qedflow.flows.office import open_office, write_token_log
 from qedflow.flows.work import PlainExecutor
 from qedflow.reports.tokens import token_row
 from qedflow.serving.bridge.server import serving

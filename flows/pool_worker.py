@@ -30,7 +30,7 @@ from qedflow.flows.pool_journal import LeasedJournal, LeaseLostError, PoolMirror
 from qedflow.flows.problem_process import halting_on_sigterm
 from qedflow.flows.screening import screened_once
 from qedflow.flows.wiring import real_world
-from qedflow.flows.work import cutoff_for, set_up_desk, work_on
+from qedflow.flows.work import set_up_desk, work_for_share
 from qedflow.infra.leases import Database, DatabaseUnavailableError, Lease
 from qedflow.infra.pool_broker import PoolBroker
 from qedflow.infra.s3 import Bucket, S3Error, S3Location
@@ -127,18 +127,17 @@ async def _work(
         machine = OutputFolder(Path(gettempdir()) / f"qedflow-{sha256(manifest.run_id)[:32]}")
         store = FolderStore(folder, stem, recorder.journal)
         world = await stack.enter_async_context(
-            real_world(machine, settings, clock, broker, make_executor(recorder), store)
+            real_world(machine, settings, clock, broker, make_executor(recorder))
         )
         transport = PausingTransport(world.transport, lease)
         screenings = screened_once(settings, clock, _PoolScreening(site, settings, transport).attempt)
         world = replace(world, transport=transport, screenings=screenings)
         share = site.turn.share or math.inf
-        desk = set_up_desk(world, settings, recorder, stems.index(stem), manifest.simulated)
-        desk = replace(desk, share_ends_at=clock.now() + share, problems=len(stems))
+        desk = set_up_desk(world, settings, store, recorder, stems.index(stem), manifest.simulated)
         terminated = stack.enter_context(halting_on_sigterm(why_terminated))
         halt = asyncio.create_task(_halted(terminated, lease))
         stack.callback(halt.cancel)
-        status = await work_on(desk, cutoff_for(manifest.deadline, clock.now(), share), halt)
+        status = await work_for_share(desk, manifest.deadline, share, len(stems), halt)
     return TAKEN_OVER if lease.lost.is_set() else status
 
 

@@ -11,7 +11,6 @@ import signal
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 from qedflow.core.broker import SharedBroker
@@ -28,7 +27,7 @@ from qedflow.flows.closing import export_from_journal
 from qedflow.flows.reloading import current_settings
 from qedflow.flows.stops import INTERRUPTED
 from qedflow.flows.wiring import real_world
-from qedflow.flows.work import PlainExecutor, cutoff_for, set_up_desk, work_on
+from qedflow.flows.work import PlainExecutor, set_up_desk, work_for_share
 from qedflow.prompts.library import Prompts
 
 
@@ -66,13 +65,11 @@ async def run_problem(
         if manifest.deadline.work_ends_at > clock.now():
             # The kernel ends a process that hangs past the deadline, even with no supervisor to do it.
             signal.setitimer(signal.ITIMER_REAL, manifest.deadline.kill_at - clock.now())
-        async with real_world(folder, settings, clock, broker, make_executor(recorder), store) as world:
-            desk = set_up_desk(world, settings, recorder, stems.index(stem), manifest.simulated)
+        async with real_world(folder, settings, clock, broker, make_executor(recorder)) as world:
+            desk = set_up_desk(world, settings, store, recorder, stems.index(stem), manifest.simulated)
             share = manifest.shares.get(stem, math.inf)
-            desk = replace(desk, share_ends_at=clock.now() + share, problems=len(stems))
-            cutoff = cutoff_for(manifest.deadline, clock.now(), share)
             with halting_on_sigterm(why_terminated) as halt:
-                return await work_on(desk, cutoff, halt)
+                return await work_for_share(desk, manifest.deadline, share, len(stems), halt)
 
 
 @contextmanager

@@ -1,45 +1,27 @@
-"""The gate, on manuscripts from elsewhere. One ``Office`` referees any number of them at once."""
+"""The gate, on manuscripts from elsewhere. Any number of them may share one ``Office`` at once."""
 
 import asyncio
-import itertools
-import json
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from pydantic import TypeAdapter
 
-from qedflow.core.broker import SharedBroker
 from qedflow.core.checks import Ruling
-from qedflow.core.clock import SystemClock
 from qedflow.core.drafts import Draft, Purpose
 from qedflow.core.durations import format_duration
-from qedflow.core.errors import BudgetSpentError, CallFailedError, ConfigError, DiskFullError, InputError
-from qedflow.core.files import write_atomically
+from qedflow.core.errors import BudgetSpentError, CallFailedError, ConfigError, InputError
 from qedflow.core.findings import Typeset
-from qedflow.core.folder import OutputFolder
 from qedflow.core.frozen import sha256
-from qedflow.core.journal import Journal
 from qedflow.core.ledger import Adjudication
-from qedflow.core.ports import Executor
 from qedflow.core.problem import Problem
-from qedflow.core.recorder import Recorder
-from qedflow.core.records import Attempt, Decision, Opening, Status
-from qedflow.core.screening import SCREENING, Screening
-from qedflow.core.settings import Settings
-from qedflow.core.store import FolderStore, owning
+from qedflow.core.records import Attempt, Decision, Status
+from qedflow.core.screening import Screening
 from qedflow.flows.notices import gate_notices
-from qedflow.flows.screening import OPENING
+from qedflow.flows.office import Office
 from qedflow.flows.trial import try_gate
-from qedflow.flows.wiring import real_world
-from qedflow.flows.work import World, set_up_desk
-from qedflow.prompts.library import Prompts
 from qedflow.reports.referee import RefereeReport, bars_acceptance, by_status, ledger_entries, left_unchecked
-from qedflow.reports.tokens import Totals, token_row
-from qedflow.reports.view import ProblemView
-from qedflow.serving.preflight import Probe, fatal_fault, probe_replicas
+from qedflow.reports.tokens import Totals
 from qedflow.tasks.desk import Desk
-from qedflow.tasks.export import Exporter
 from qedflow.tasks.typeset import PARTIAL
 from qedflow.tools.latex.notice import with_notice
 from qedflow.tools.latex.source import body_start
@@ -56,102 +38,26 @@ class Submission:
     partial: bool = False
 
 
-class _NoExport(Exporter):
-    async def publish_if_possible(self) -> None:
-        """Someone else's manuscript is no answer of ours to ship."""
+async def referee(office: Office, submission: Submission) -> tuple[RefereeReport, str]:
+    """The report and the checked text. Bad input raises; a failed call gives an unfinished report."""
+    typeset = await _typeset(office, submission)
+    with office.desk_for(submission.problem) as desk:
+        purpose = Purpose.PARTIAL if submission.partial else Purpose.SOLUTION
+        lineage, fault = _lineage(desk, sha256(typeset.tex), purpose), ""
+        if desk.journal.find(Ruling, f"{lineage}/gate/ruling") is None:
+            await office.require_endpoints()
+            fault = await _hear(desk, lineage, typeset, purpose)
+        return _report(desk, lineage, typeset, purpose, fault, office.screening_attempts()), typeset.tex
 
 
-class Office:
-    """Its manuscripts share the transport, broker, literature and screening."""
-
-    def __init__(self, folder: OutputFolder, settings: Settings, world: World, broker: SharedBroker) -> None:
-        self._folder = folder
-        self._settings = settings
-        self._world = world
-        self._broker = broker
-        self._positions = itertools.count()
-        self._probing: asyncio.Task[list[Probe]] | None = None
-
-    async def referee(self, submission: Submission) -> tuple[RefereeReport, str]:
-        """The report and the checked text. Bad input raises; a failed call gives an unfinished report."""
-        typeset = await self._typeset(submission)
-        with self.desk_for(submission.problem) as desk:
-            purpose = Purpose.PARTIAL if submission.partial else Purpose.SOLUTION
-            lineage, fault = _lineage(desk, sha256(typeset.tex), purpose), ""
-            if desk.journal.find(Ruling, f"{lineage}/gate/ruling") is None:
-                await self.require_endpoints()
-                fault = await _hear(desk, lineage, typeset, purpose)
-            screening = [attempt for _, attempt in _attempts(self._folder, screening_only=True)]
-            return _report(desk, lineage, typeset, purpose, fault, screening), typeset.tex
-
-    @contextmanager
-    def desk_for(self, problem: Problem) -> Iterator[Desk]:
-        """For journaled steps on a problem, whose journal is made if it is new. One holder at a time."""
-        path = self._folder.journal(problem.stem)
-        if not path.exists():
-            Journal.create(path, Opening(problem=problem, strategy="review", at=self._world.clock.now()))
-        with owning(self._folder, problem.stem) as store:
-            yield self._desk(problem, store)
-
-    async def _typeset(self, submission: Submission) -> Typeset:
-        compiler = self._world.compiler
-        typeset = await compiler.check(submission.text)
-        if refusal := next((f for f in typeset.findings if f.kind in _UNREADABLE), None):
-            raise InputError(f"The manuscript for {submission.problem.id!r} is refused. {refusal.message}")
-        if submission.partial and PARTIAL not in typeset.tex and body_start(typeset.tex) is not None:
-            return await compiler.render(with_notice(typeset.tex, PARTIAL))
-        return typeset
-
-    def _desk(self, problem: Problem, store: FolderStore) -> Desk:
-        store.journal.verify()
-        recorder = Recorder(store.journal, self._world.clock)
-        opening = recorder.standing.opening
-        if opening is None or opening.problem.latex.split() != problem.latex.split():
-            raise InputError(
-                f"The statement of {problem.id!r} has changed since its review in {self._folder.root} began. "
-                "Undo the change, or choose another --out."
-            )
-        self._broker.enrol(opening.problem.id, recorder.standing.spend)
-        world = replace(self._world, store=store)
-        desk = set_up_desk(world, self._settings, recorder, next(self._positions), simulated=False)
-        policy = self._settings.run.export
-        return replace(
-            desk, exporter=_NoExport(problem, recorder.standing, store, world.compiler, policy, False)
-        )
-
-    async def require_endpoints(self) -> None:
-        """A call would wait out a mistyped address as an outage."""
-        if self._probing is None:
-            self._probing = asyncio.create_task(self._probe())
-        if fault := fatal_fault(await asyncio.shield(self._probing)):
-            raise ConfigError(fault)
-
-    async def _probe(self) -> list[Probe]:
-        probes = await probe_replicas(self._settings, self._world.transport)
-        was = {attempt.simulated for _, attempt in _attempts(self._folder) if attempt.reply is not None}
-        if was and not fatal_fault(probes) and any(was) != any(probe.info.simulated for probe in probes):
-            raise InputError(
-                f"{self._folder.root} holds a {'simulated' if any(was) else 'real'} record, and these "
-                "endpoints would mix real and simulated replies. Choose another --out."
-            )
-        return probes
-
-
-@asynccontextmanager
-async def open_office(folder: OutputFolder, settings: Settings, executor: Executor) -> AsyncIterator[Office]:
-    """However the block ends, the folder's token log is brought level with its journals."""
-    if folder.manifest.exists():
-        raise InputError(f"{folder.root} is a run's output folder. Choose another --out.")
-    Prompts(settings.run.prompts)
-    clock = SystemClock()
-    with ExitStack() as stack:
-        stack.enter_context(folder.run_lock())
-        stack.callback(write_token_log, folder)
-        broker = stack.enter_context(closing(SharedBroker(folder.broker, clock)))
-        # Each manuscript's own store takes the place of this one.
-        unused = FolderStore(folder, "", stack.enter_context(closing(Journal.in_memory(OPENING))))
-        async with real_world(folder, settings, clock, broker, executor, unused) as world:
-            yield Office(folder, settings, world, broker)
+async def _typeset(office: Office, submission: Submission) -> Typeset:
+    compiler = office.compiler
+    typeset = await compiler.check(submission.text)
+    if refusal := next((f for f in typeset.findings if f.kind in _UNREADABLE), None):
+        raise InputError(f"The manuscript for {submission.problem.id!r} is refused. {refusal.message}")
+    if submission.partial and PARTIAL not in typeset.tex and body_start(typeset.tex) is not None:
+        return await compiler.render(with_notice(typeset.tex, PARTIAL))
+    return typeset
 
 
 def _lineage(desk: Desk, name: str, purpose: Purpose) -> str:
@@ -224,21 +130,3 @@ def _report(
         spent=Totals.of(attempts),
         spent_on_manuscript=Totals.of(a for a in standing.attempts if a.task.startswith(f"{lineage}/")),
     )
-
-
-def _attempts(folder: OutputFolder, *, screening_only: bool = False) -> list[tuple[str, Attempt]]:
-    """With each one's problem, in the order they ended."""
-    journals = [] if screening_only else sorted(folder.journal("*").parent.glob("*.db"))
-    pairs = []
-    for path in (folder.screening, *journals):
-        view = ProblemView(SCREENING, path.stem, path)
-        view.refresh()
-        if view.standing.opening is not None:
-            pairs += [(view.standing.opening.problem.id, attempt) for attempt in view.attempts]
-    return sorted(pairs, key=lambda pair: pair[1].at)
-
-
-def write_token_log(folder: OutputFolder) -> None:
-    if rows := [json.dumps(token_row(problem, attempt)) + "\n" for problem, attempt in _attempts(folder)]:
-        with suppress(DiskFullError):  # The journals have it all, and the next start writes it.
-            write_atomically(folder.token_log, "".join(rows).encode())

@@ -6,7 +6,7 @@ from contextlib import aclosing, asynccontextmanager
 
 from qedflow.core.clock import Clock
 from qedflow.core.folder import OutputFolder
-from qedflow.core.ports import Broker, Executor, Store
+from qedflow.core.ports import Broker, Executor
 from qedflow.core.settings import Settings
 from qedflow.flows.screening import SharedScreening
 from qedflow.flows.work import World
@@ -19,7 +19,7 @@ from qedflow.tools.python.sandbox import PythonSandbox, why_unavailable
 
 @asynccontextmanager
 async def real_world(
-    folder: OutputFolder, settings: Settings, clock: Clock, broker: Broker, executor: Executor, store: Store
+    folder: OutputFolder, settings: Settings, clock: Clock, broker: Broker, executor: Executor
 ) -> AsyncIterator[World]:
     library = Library(
         settings.literature, folder.state, clock, offline=settings.run.offline, environ=os.environ
@@ -32,7 +32,6 @@ async def real_world(
             PdfLatex(settings.latex),
             broker,
             executor,
-            store,
             sandbox,
             library,
             SharedScreening(folder, settings, clock).screener(),

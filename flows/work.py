@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qedflow.core.clock import Clock, Deadline
 from qedflow.core.errors import (
@@ -50,7 +50,6 @@ class World:
     compiler: Compiler
     broker: Broker
     executor: Executor
-    store: Store
     sandbox: Sandbox | None = None
     literature: Literature | None = None
     screenings: Screener = unscreened
@@ -63,11 +62,9 @@ class Cutoff:
     status: Status = DEADLINE
 
 
-def cutoff_for(deadline: Deadline, now: float, share: float) -> Cutoff:
-    return min(Cutoff(deadline.work_ends_at), Cutoff(now + share * _SHARE_OVERRUN, SHARE), key=lambda c: c.at)
-
-
-def set_up_desk(world: World, settings: Settings, recorder: Recorder, position: int, simulated: bool) -> Desk:
+def set_up_desk(
+    world: World, settings: Settings, store: Store, recorder: Recorder, position: int, simulated: bool
+) -> Desk:
     assert recorder.standing.opening is not None
     problem = recorder.standing.opening.problem
     return Desk(
@@ -79,14 +76,22 @@ def set_up_desk(world: World, settings: Settings, recorder: Recorder, position: 
         compiler=world.compiler,
         prompts=Prompts(settings.run.prompts),
         executor=world.executor,
-        exporter=Exporter(
-            problem, recorder.standing, world.store, world.compiler, settings.run.export, simulated
-        ),
+        exporter=Exporter(problem, recorder.standing, store, world.compiler, settings.run.export, simulated),
         sandbox=world.sandbox,
         literature=world.literature,
         screenings=world.screenings,
         agent=world.agent,
     )
+
+
+async def work_for_share(
+    desk: Desk, deadline: Deadline, share: float, problems: int, halt: "asyncio.Future[Status] | None" = None
+) -> Status:
+    """``share`` is the seconds from now that it may take, as one of ``problems`` in the run."""
+    now = desk.clock.now()
+    cutoffs = Cutoff(deadline.work_ends_at), Cutoff(now + share * _SHARE_OVERRUN, SHARE)
+    desk = replace(desk, share_ends_at=now + share, problems=problems)
+    return await work_on(desk, min(cutoffs, key=lambda cutoff: cutoff.at), halt)
 
 
 async def work_on(desk: Desk, cutoff: Cutoff, halt: "asyncio.Future[Status] | None" = None) -> Status:

@@ -13,7 +13,8 @@ from qedflow.core.folder import OutputFolder
 from qedflow.core.frozen import sha256
 from qedflow.core.problem import Problem
 from qedflow.core.settings import Settings
-from qedflow.flows.refereeing import Submission, open_office
+from qedflow.flows.office import open_office
+from qedflow.flows.refereeing import Submission, referee
 from qedflow.flows.work import PlainExecutor
 from qedflow.reports.referee import RefereeReport, report_lines
 from qedflow.simulator.manuscripts import Truth, write_manuscript
@@ -168,7 +169,7 @@ async def test_many_manuscripts_at_once_share_one_screening_and_the_slots(simula
         for n, truth in enumerate(truths)
     ]
     async with open_office(OutputFolder(Path("out").absolute()), settings, PlainExecutor()) as office:
-        results = await asyncio.gather(*map(office.referee, submissions))
+        results = await asyncio.gather(*(referee(office, one) for one in submissions))
     assert [report.accepted for report, _ in results] == [True, False, True]
     assert sum(row["task"].startswith("screening/") for row in simulator.served()) == 4
     assert simulator.peak_concurrency() == 2

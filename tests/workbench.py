@@ -74,11 +74,11 @@ class Workbench:
             async with aclosing(HttpTransport(self.settings.timeouts, clock)) as transport:
                 compiler = PdfLatex(self.settings.latex) if self._tex else NoTex()
                 listening = Listening(self.transport or transport, self.requests)
-                world = World(clock, listening, compiler, broker, PlainExecutor(), store, **self.ports)
+                world = World(clock, listening, compiler, broker, PlainExecutor(), **self.ports)
                 recorder = Recorder(store.journal, clock)
                 broker.enrol("p", recorder.standing.spend)
                 self.standing = recorder.standing
-                yield set_up_desk(world, self.settings, recorder, self._position, False)
+                yield set_up_desk(world, self.settings, store, recorder, self._position, False)
 
     async def work(self, seconds=60, halt=None):
         async with self.desk() as desk:

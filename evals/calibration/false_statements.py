@@ -7,18 +7,17 @@ from pathlib import Path
 
 from qedflow.core.checks import Check
 from qedflow.core.errors import BudgetSpentError, CallFailedError, ConfigError
-from qedflow.core.files import write_atomically
+from qedflow.core.files import make_folder, write_atomically, writing_to
 from qedflow.core.folder import OutputFolder
 from qedflow.core.journal import Journal
 from qedflow.core.records import State
 from qedflow.core.results import Answer, shipping_order
 from qedflow.core.scope import Clauses, demands_proof
 from qedflow.core.settings import ExportPolicy, Settings
-from qedflow.evals.calibration.measuring import prepare
 from qedflow.evals.calibration.record import Attempted, Calibration, Kind
 from qedflow.evals.intervals import rate_by_problem
 from qedflow.evals.labelled.proofs import LabelledData
-from qedflow.flows.refereeing import Office, open_office
+from qedflow.flows.office import Office, open_office
 from qedflow.flows.work import PlainExecutor
 from qedflow.reports.tokens import Totals
 from qedflow.reports.view import ProblemView, RunView
@@ -34,7 +33,9 @@ def write_problems(data: LabelledData, root: Path) -> Path:
         {"id": false.problem, "latex": ("" if demands_proof(false.statement) else ask) + false.statement}
         for false in data.false_statements
     ]
-    path = prepare(root).root / "problems.json"
+    path = root.absolute() / "problems.json"
+    with writing_to(root):
+        make_folder(OutputFolder(path.parent).state)
     write_atomically(path, json.dumps({"problems": problems}, indent=1).encode())
     return path
 
@@ -44,7 +45,7 @@ async def count_false_proofs(data: LabelledData, settings: Settings, root: Path)
     wanted = {false.problem for false in data.false_statements}
     problems = [problem for problem in view.problems.values() if problem.id in wanted]
     policy = view.settings.run.export
-    async with open_office(prepare(root), settings, PlainExecutor()) as office:
+    async with open_office(OutputFolder(root.absolute()), settings, PlainExecutor()) as office:
         attempted = [
             Attempted(problem=p.id, outcome=await _outcome(office, p, policy), file=f"{RUN}/{p.stem}.tex")
             for p in problems

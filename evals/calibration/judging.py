@@ -17,8 +17,9 @@ from qedflow.core.settings import GateSettings, RoleSettings, Settings
 from qedflow.evals.calibration.record import Judgement, Kind
 from qedflow.evals.grading import grade_answer
 from qedflow.evals.labelled.proofs import LabelledProof
+from qedflow.flows.office import Office, open_office
 from qedflow.flows.panel import lens_for
-from qedflow.flows.refereeing import Office, Submission, open_office
+from qedflow.flows.refereeing import Submission, referee
 from qedflow.flows.work import PlainExecutor
 from qedflow.reports.tokens import Totals
 from qedflow.tasks.desk import Desk, step
@@ -160,7 +161,7 @@ async def _try_gate(office: Office, settings: Settings, proof: LabelledProof, sa
     gate = settings.digest, rates, settings.sampling.model_dump(), str(settings.run.prompts)
     blank = _blank(proof, Kind.GATE.value, sample)
     try:
-        report, _ = await office.referee(Submission(_problem(proof, gate, sample), proof.text))
+        report, _ = await referee(office, Submission(_problem(proof, gate, sample), proof.text))
     except InputError as error:
         await office.require_endpoints()  # It raises if the fault is theirs, and not this manuscript's.
         return blank.model_copy(update={"said": f"void: {error}"})

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from qedflow.core.errors import InputError
-from qedflow.core.files import make_folder, write_atomically
+from qedflow.core.files import write_atomically
 from qedflow.core.folder import OutputFolder
 from qedflow.core.frozen import sha256
 from qedflow.core.settings import Settings
@@ -41,15 +41,6 @@ def to_judge(kind: Kind, data: LabelledData) -> list[LabelledProof]:
     return proofs
 
 
-def prepare(root: Path) -> OutputFolder:
-    folder = OutputFolder(root.absolute())
-    try:
-        make_folder(folder.state)
-    except OSError as error:
-        raise InputError(f"Cannot write to {root}: {error.strerror}. Choose another --out.") from error
-    return folder
-
-
 async def measure(
     kind: Kind,
     data: LabelledData,
@@ -59,7 +50,9 @@ async def measure(
     on_judged: Callable[[LabelledProof], None],
 ) -> Calibration:
     proofs, models = to_judge(kind, data), models_of(kind, settings)
-    judgements, unfinished = await hear(kind, proofs, settings, prepare(root), samples, on_judged)
+    judgements, unfinished = await hear(
+        kind, proofs, settings, OutputFolder(root.absolute()), samples, on_judged
+    )
     write_atomically(
         root / "verdicts.jsonl", "".join(f"{j.model_dump_json()}\n" for j in judgements).encode()
     )
