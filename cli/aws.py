@@ -11,6 +11,7 @@ import typer
 
 from qedflow.cli.options import Config, Deadline, Json, Offline, Preset, Strategy, overrides
 from qedflow.core.errors import InputError
+from qedflow.core.files import writing_to
 
 aws = typer.Typer(help="Run the container on an EC2 instance.", no_args_is_help=True)
 
@@ -152,15 +153,13 @@ def fetch(
         log, begun = runs.read_object(account, names, "boot.log"), runs.has_output(account, names)
         copies = runs.last_copies(account, names)
     folder = (out or Path(names.run)).absolute()
-    try:
+    with writing_to(folder):
         if begun:
             mirror.fetch(S3Location.parse(names.output), folder)
         if log is not None:
             write_atomically(folder / "boot.log", log)
         for file_name, content in copies.items():
             write_atomically(folder / file_name, content)
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
     kept = [f"{folder / copy} is the instance's folder as it ended, which may be newer." for copy in copies]
     if not begun and not copies:
         advice = "Try again in a few minutes." if log is None else f"See {folder / 'boot.log'}."

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from qedflow.cli.options import Json
 from qedflow.core.errors import InputError, UsageError
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ def check(
     file: Annotated[Path, typer.Argument(help="A model's reply, a LaTeX document or body, or Markdown.")],
     out: Annotated[Path | None, typer.Option(help="Keep the normalised .tex and its PDF here.")] = None,
     max_pages: Annotated[int | None, typer.Option(min=1, help="The page limit, 16 by default.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print only JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Compile a manuscript and report errors, page count, undefined references and squeezing."""
     import asyncio

@@ -10,6 +10,7 @@ import typer
 
 from qedflow.cli.options import Config, Json
 from qedflow.core.errors import InputError
+from qedflow.core.files import writing_to
 
 if TYPE_CHECKING:
     from qedflow.evals.comparison.experiment import Experiment
@@ -60,13 +61,11 @@ def compare(
         return _print_plan(experiment, out, json)
     with ExitStack() as stack:
         stack.enter_context(TerminalWatcher(console).showing())
-        try:
+        with writing_to(out):
             if experiment:
                 stack.enter_context(OutputFolder(out).run_lock(wait=1))
             else:
                 out.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from error
         if experiment is None:
             comparison = compare_runs(
                 paths, lambda: load_settings(path, os.environ), references, regrade, tell
@@ -114,19 +113,14 @@ def _print_plan(experiment: "Experiment", out: Path, json: bool) -> None:
 
 
 def _print(comparison: "Comparison", out: Path) -> None:
-    from rich.table import Column, Table
-
-    from qedflow.cli.terminal import SIMULATED, cell, make_console, say
+    from qedflow.cli.terminal import SIMULATED, cell, make_console, plain_table, say
     from qedflow.evals.comparison.page import COLUMNS, figures, reading, what_differs
 
-    def table(*titles: str) -> Table:
-        return Table(*(Column(title, overflow="fold") for title in titles), box=None, pad_edge=False)
-
-    page, cells = make_console(), table("Cell", *COLUMNS)
+    page, cells = make_console(), plain_table("Cell", *COLUMNS)
     for one in comparison.cells:
         cells.add_row(*map(cell, (one.name, *figures(one, comparison))))
     page.print(cells, "")
-    pairs = table("From", "To", "What differs", "Change in score (95%)", "Reading")
+    pairs = plain_table("From", "To", "What differs", "Change in score (95%)", "Reading")
     for pair in comparison.contrasts:
         pairs.add_row(
             *map(cell, (pair.first, pair.second, what_differs(pair), pair.difference or "–", reading(pair)))

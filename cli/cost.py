@@ -138,17 +138,12 @@ def _gpu_price(text: str) -> float:
 
 
 def _print_run(bill: "RunCost", running: bool) -> None:
-    from rich.table import Table
-
-    from qedflow.cli.terminal import SIMULATED, cell, make_console, say
+    from qedflow.cli.terminal import SIMULATED, cell, make_console, plain_table, say
     from qedflow.core.durations import format_duration
     from qedflow.reports.tokens import count_text, usd_text
 
-    console, table = make_console(), Table(box=None, pad_edge=False)
-    for title in ("Endpoint", "Paid by", "Input", "Cached", "Output", "Token cost", "GPU-hours", "GPU cost"):
-        table.add_column(
-            title, justify="left" if title in ("Endpoint", "Paid by") else "right", overflow="fold"
-        )
+    numbers = ("Input", "Cached", "Output", "Token cost", "GPU-hours", "GPU cost")
+    console, table = make_console(), plain_table("Endpoint", "Paid by", *numbers, right=numbers)
     notes = []
     for line in bill.endpoints:
         tokens = map(count_text, (line.input_tokens, line.cached_tokens, line.output_tokens))

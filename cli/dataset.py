@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from qedflow.cli.options import Json
-from qedflow.core.errors import InputError
+from qedflow.core.files import writing_to
 
 
 def dataset(
@@ -24,10 +24,8 @@ def dataset(
     from qedflow.evals.dataset import find_runs, write_dataset
 
     runs, out = find_runs(folders), out or folders[0] / "dataset"
-    try:
+    with writing_to(out):
         summary = write_dataset(runs, out, validation)
-    except OSError as error:
-        raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from error
     console = make_console(stderr=True)
     for reason in summary.skipped:
         say(console, f"Left out: {reason}", "red")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qedflow.core.errors import InputError
+from qedflow.core.files import writing_to
 from qedflow.core.folder import OutputFolder
 from qedflow.infra.s3 import is_s3
 
@@ -34,7 +35,5 @@ def local_input(input: str, folder: OutputFolder, *, contest: bool) -> Path:
 
     from qedflow.flows.mirroring import download_input, outlasting_outage
 
-    try:
+    with writing_to(folder.root):
         return outlasting_outage(lambda: download_input(input, folder), contest)
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder.root}: {error.strerror}. Choose another --out.") from error

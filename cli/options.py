@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from qedflow.core.durations import parse_duration
 from qedflow.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -30,6 +31,13 @@ def overrides(preset: str | None = None, **run: object) -> dict[str, Any]:
     """The settings that flags gave, in the shape of the configuration file."""
     given = {name: value for name, value in run.items() if value is not None and value is not False}
     return ({"preset": preset} if preset else {}) | ({"run": given} if given else {})
+
+
+def duration_of(flag: str, text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise InputError(f"{flag}: {error}.") from None
 
 
 def require_ids(input: Path, problems: Iterable["Problem"], wanted: Iterable[str]) -> None:

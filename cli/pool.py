@@ -8,8 +8,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from qedflow.cli.options import Config, Contest, Deadline, Json, Offline, Preset, Strategy, overrides
-from qedflow.core.durations import parse_duration
+from qedflow.cli.options import (
+    Config,
+    Contest,
+    Deadline,
+    Json,
+    Offline,
+    Preset,
+    Strategy,
+    duration_of,
+    overrides,
+)
 from qedflow.core.errors import ConfigError, InputError
 
 if TYPE_CHECKING:
@@ -51,7 +60,7 @@ def run(
     json: Json = False,
 ) -> None:
     """Run a problem set on a work pool, or resume it."""
-    started_at, seconds, api = time.time(), _duration("--lease", lease), _prefect()
+    started_at, seconds, api = time.time(), duration_of("--lease", lease), _prefect()
     if seconds < _SHORTEST_LEASE:
         raise InputError(f"--lease: {lease} is too short to renew. Give at least {_SHORTEST_LEASE}s.")
     import asyncio
@@ -81,7 +90,7 @@ def run(
             config=path or Path(CONFIG_NAME).absolute(),
             started_at=started_at,
             overrides=flags,
-            extend=None if extend is None else _duration("--extend", extend),
+            extend=None if extend is None else duration_of("--extend", extend),
         )
         watcher = TerminalWatcher(console)
         with watcher.showing():
@@ -103,10 +112,3 @@ def _prefect() -> "PrefectApi":
     if not (url := os.environ.get("PREFECT_API_URL")):
         raise ConfigError("PREFECT_API_URL is not set. Set it to the server's address, ending in /api.")
     return PrefectApi(url, os.environ)
-
-
-def _duration(flag: str, text: str) -> float:
-    try:
-        return parse_duration(text)
-    except ValueError as error:
-        raise InputError(f"{flag}: {error}.") from None

@@ -112,14 +112,11 @@ def _new_folder() -> Path:
 
 
 def _show(figures: "Forecast") -> None:
-    from rich.table import Table
-
-    from qedflow.cli.terminal import SIMULATED, cell, make_console, say
+    from qedflow.cli.terminal import SIMULATED, cell, make_console, plain_table, say
     from qedflow.reports.tokens import count_text, usd_text
 
-    console, table = make_console(), Table(box=None, pad_edge=False)
-    for title in ("Problem", "State", "Answer", "Accepted after", "Output tokens", "Reason"):
-        table.add_column(title, overflow="fold")
+    console = make_console()
+    table = plain_table("Problem", "State", "Answer", "Accepted after", "Output tokens", "Reason")
     for problem in figures.problems:
         answer = f"accepted ({problem.truth})" if problem.truth else problem.answer
         took = "" if problem.hours_to_acceptance is None else f"{problem.hours_to_acceptance:.1f} h"

@@ -20,11 +20,12 @@ from qedflow.cli.options import (
     Only,
     Preset,
     Strategy,
+    duration_of,
     overrides,
     require_ids,
 )
-from qedflow.core.durations import parse_duration
 from qedflow.core.errors import DiskFullError, InputError
+from qedflow.core.files import writing_to
 
 if TYPE_CHECKING:
     from qedflow.core.problem import Problem
@@ -73,7 +74,7 @@ def run(
     input: Annotated[
         str,
         typer.Argument(
-            help="Problems: JSON, JSON Lines, a .tex, .md or .txt file, or a folder. May be s3://."
+            help="Problems: JSON, JSON Lines, CSV, a .tex, .md or .txt file, or a folder. May be s3://."
         ),
     ],
     out: Annotated[
@@ -125,7 +126,7 @@ def run(
         variables=variables_in_force(path, os.environ, flags),
         only=tuple(dict.fromkeys(named)) if only else (),
         restart=restart or (),
-        extend=_extension(extend),
+        extend=None if extend is None else duration_of("--extend", extend),
     )
     _carry_out(order, (*problem_set.warnings, *shadowed(path, os.environ)), json, signals, mirroring)
 
@@ -169,7 +170,7 @@ def resume(
         variables=variables_in_force(path, os.environ, manifest.overrides, manifest.variables),
         only=only,
         restart=restart,
-        extend=_extension(extend),
+        extend=None if extend is None else duration_of("--extend", extend),
     )
     warnings = [p.damage for p in view.problems.values() if p.damage and p.id not in restart]
     if manifest.had_config and path is None:
@@ -198,13 +199,6 @@ def _statements(view: "RunView", restart: Sequence[str]) -> list["Problem"]:
     return [found[name] for name in ids if name in found]
 
 
-def _extension(text: str | None) -> float | None:
-    try:
-        return None if text is None else parse_duration(text)
-    except ValueError as error:
-        raise InputError(f"--extend: {error}.") from None
-
-
 def _carry_out(
     order: "RunOrder",
     warnings: Sequence[str],
@@ -231,13 +225,9 @@ def _open_and_run(
     from qedflow.flows.opening import open_folder
 
     with ExitStack() as stack:
-        try:
+        with writing_to(order.folder.root):
             stack.enter_context(order.folder.run_lock(wait=1))
             problems, manifest = open_folder(order)
-        except OSError as error:
-            raise InputError(
-                f"Cannot write to {order.folder.root}: {error.strerror}. Choose another --out."
-            ) from error
 
         # The blanks are on disk. Only now is there time for the slower imports.
         signals.obey()

@@ -45,13 +45,9 @@ def status(directory: Folder, json: Json = False) -> None:
 
 
 def _table(*titles: str) -> "Table":
-    from rich.table import Table
+    from qedflow.cli.terminal import plain_table
 
-    table = Table(box=None, pad_edge=False)
-    for title in titles:
-        numeric = title in ("Rounds", "Input", "Output", "Cost", "Accepted")
-        table.add_column(title, justify="right" if numeric else "left", overflow="fold")
-    return table
+    return plain_table(*titles, right=("Rounds", "Input", "Output", "Cost", "Accepted"))
 
 
 def _headline(run: "RunStatus") -> str:

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
 from rich.console import Console
@@ -49,6 +49,14 @@ def say(console: Console, text: object, style: str = "") -> None:
         console.print(cell(text, style), soft_wrap=True)
 
 
+def plain_table(*titles: str, right: Collection[str] = ()) -> Table:
+    """No cell is cut short. The columns in ``right`` hold numbers."""
+    table = Table(box=None, pad_edge=False)
+    for title in titles:
+        table.add_column(title, justify="right" if title in right else "left", overflow="fold")
+    return table
+
+
 def live_table(view: RunView, most_rows: int) -> Table:
     left = format_duration(view.manifest.deadline.ends_at - time.time())
     table = Table(box=None, caption=f"{left} to the deadline", caption_justify="left", expand=True)
@@ -73,9 +81,7 @@ def live_table(view: RunView, most_rows: int) -> Table:
 
 
 def print_results(console: Console, view: RunView) -> None:
-    table = Table(box=None, pad_edge=False)
-    for title in ("Problem", "State", "Answer", "Pages", "Rounds", "Reason"):
-        table.add_column(title, justify="right" if title in ("Pages", "Rounds") else "left", overflow="fold")
+    table = plain_table("Problem", "State", "Answer", "Pages", "Rounds", "Reason", right=("Pages", "Rounds"))
     results = {entry.id: entry for entry in view.folder.read_results().problems}
     for problem in view.problems.values():
         if (entry := results.get(problem.id)) is not None:

@@ -163,13 +163,10 @@ def _table(points: list["BenchPoint"]) -> list[list[str]]:
 
 
 def _show(points: list["BenchPoint"]) -> None:
-    from rich.table import Table
+    from qedflow.cli.terminal import make_console, plain_table, say
 
-    from qedflow.cli.terminal import make_console, say
-
-    console, table, (titles, *rows) = make_console(), Table(box=None, pad_edge=False), _table(points)
-    for title in titles:
-        table.add_column(title, justify="right", overflow="fold")
+    titles, *rows = _table(points)
+    console, table = make_console(), plain_table(*titles, right=titles)
     for row in rows:
         table.add_row(*row)
     console.print(table)

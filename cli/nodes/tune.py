@@ -8,7 +8,7 @@ import typer
 
 from qedflow.cli.nodes.bench import MOST_USERS, Prompts
 from qedflow.cli.nodes.up import InventoryFile
-from qedflow.cli.options import Json
+from qedflow.cli.options import Json, duration_of
 from qedflow.core.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -48,7 +48,6 @@ def tune(
     from qedflow.cli.nodes.fit import read_fit
     from qedflow.cli.terminal import make_console, say
     from qedflow.core.clock import SystemClock
-    from qedflow.core.durations import parse_duration
     from qedflow.core.settings import Timeouts
     from qedflow.infra.inventory import load_inventory
     from qedflow.infra.tuning_knobs import builder, default_knobs, draft_block, parse_knob
@@ -64,10 +63,7 @@ def tune(
     console, clock, listed = make_console(stderr=True), SystemClock(), load_inventory(inventory)
     if not (source := profile or listed.profile):
         raise ConfigError(f"{inventory} names no profile to start from. Add --profile b300, or another.")
-    try:
-        seconds = parse_duration(timeout)
-    except ValueError as error:
-        raise ConfigError(f"--timeout: {error}.") from None
+    seconds = duration_of("--timeout", timeout)
     start = load_profile(source, overrides or ())
     _check_out(out, inventory, Path(source))
     nodes = _replica_of(listed, node, start.nodes_per_replica)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from qedflow.cli.nodes.plan import run_demand
-from qedflow.cli.options import Config, Json
+from qedflow.cli.options import Config, Json, duration_of
 from qedflow.core.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -50,7 +50,6 @@ def up(
     """Start SGLang on the nodes, wait for it, and write the endpoints into the configuration."""
     from qedflow.cli.terminal import make_console, say
     from qedflow.core.config import CONFIG_NAME
-    from qedflow.core.durations import parse_duration
     from qedflow.core.inputs.variables import read_variable
     from qedflow.infra.deploy import Rollout
     from qedflow.infra.deployment import prepare
@@ -58,10 +57,7 @@ def up(
     from qedflow.infra.run_config import check_config, listed_urls, write_endpoint
     from qedflow.serving.profiles import load_profile, profile_names
 
-    try:
-        seconds = parse_duration(timeout)
-    except ValueError as error:
-        raise ConfigError(f"--timeout: {error}.") from None
+    seconds = duration_of("--timeout", timeout)
     nodes = load_inventory(inventory)
     if not (chosen := profile or nodes.profile):
         raise ConfigError(f"Name a profile with --profile, or in {inventory}: {', '.join(profile_names())}.")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from qedflow.core.checks import Check
 from qedflow.core.errors import BudgetSpentError, CallFailedError, ConfigError
-from qedflow.core.files import make_folder, write_atomically, writing_to
+from qedflow.core.files import write_atomically, writing_to
 from qedflow.core.folder import OutputFolder
 from qedflow.core.journal import Journal
 from qedflow.core.records import State
@@ -35,8 +35,7 @@ def write_problems(data: LabelledData, root: Path) -> Path:
     ]
     path = root.absolute() / "problems.json"
     with writing_to(root):
-        make_folder(OutputFolder(path.parent).state)
-    write_atomically(path, json.dumps({"problems": problems}, indent=1).encode())
+        write_atomically(path, json.dumps({"problems": problems}, indent=1).encode())
     return path
 
 
