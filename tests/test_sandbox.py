@@ -15,8 +15,8 @@ import psutil
 import pytest
 
 from qedflow.core.settings import ToolSettings
-from qedflow.tools import landlock
-from qedflow.tools.python import sandbox, seccomp
+from qedflow.tools import landlock, seccomp
+from qedflow.tools.python import sandbox
 from qedflow.tools.python.sandbox import PythonSandbox, why_unavailable
 
 SECRET = "canary-5f1c"

@@ -19,6 +19,7 @@ _MAKE_DEVICE = 1 << 6 | 1 << 11
 _FILE_RIGHTS = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
 _TCP_CONNECT, _TCP_BIND_AND_CONNECT = 2, 3
 _SIGNALS_AND_ABSTRACT_SOCKETS = 3
+_CAPABILITIES_VERSION = 0x20080522
 
 LAUNCH_FAILED = 125
 """The exit code when the program could not be confined or started. The cause is on stderr."""
@@ -35,6 +36,20 @@ def _syscall(number: int, *arguments: int | bytes | None) -> int:
 
 def prctl(option: int, value: int) -> None:
     ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def drop_capabilities() -> None:
+    """In a container the process is root, whose privileges would get it round the rest."""
+    header = ctypes.create_string_buffer(struct.pack("=Ii", _CAPABILITIES_VERSION, 0))
+    if ctypes.CDLL(None, use_errno=True).capset(header, bytes(24)):
+        raise OSError(ctypes.get_errno(), "its privileges could not be dropped")
+
+
+def lower_limit(kind: int, most: int) -> None:
+    """For good, and never above the hard limit that is already there."""
+    hard = resource.getrlimit(kind)[1]
+    most = most if hard == resource.RLIM_INFINITY else min(most, hard)
+    resource.setrlimit(kind, (most, most))
 
 
 def abi_version() -> int:
@@ -109,9 +124,7 @@ def _launch(arguments: list[str]) -> None:
         kind, most = map(int, limit.split(":"))
         if kind == resource.RLIMIT_AS and sys.platform == "darwin":
             continue  # macOS refuses this limit.
-        hard = resource.getrlimit(kind)[1]
-        most = most if hard == resource.RLIM_INFINITY else min(most, hard)
-        resource.setrlimit(kind, (most, most))
+        lower_limit(kind, most)
     if options["read"] or options["write"]:
         restrict(options["read"], options["write"])
     os.execv(arguments[split + 1], arguments[split + 1 :])

@@ -1,19 +1,15 @@
 """What an agent's process gives up before it becomes the agent."""
 
-import ctypes
 import os
 import resource
 import socket
-import struct
 import sys
 
-from qedflow.tools import landlock
-from qedflow.tools.python import seccomp
+from qedflow.tools import landlock, seccomp
 
 MAX_FILE_BYTES = 2**30
 
 _NEEDED_LANDLOCK = 4
-_CAPABILITIES_VERSION = 0x20080522
 _JUMP_IF_AT_LEAST, _X32_CALLS = 0x35, 0x40000000
 _WHOLE, _SOCKET_TYPE, _FAST_OPEN = 0xFFFFFFFF, 0xF, 0x20000000
 # A number for each of seccomp.MACHINES.
@@ -33,14 +29,10 @@ def why_unconfinable() -> str | None:
 
 
 def confine(read: list[str], write: list[str], ports: list[int] | None) -> None:
-    for kind, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_FSIZE, MAX_FILE_BYTES)):
-        hard = resource.getrlimit(kind)[1]
-        resource.setrlimit(kind, (most if hard == resource.RLIM_INFINITY else min(most, hard),) * 2)
+    landlock.lower_limit(resource.RLIMIT_CORE, 0)
+    landlock.lower_limit(resource.RLIMIT_FSIZE, MAX_FILE_BYTES)
     landlock.restrict(read, write, ports=ports, run_written=True)
-    # In a container it is root, whose privileges would get it round the rest.
-    header = ctypes.create_string_buffer(struct.pack("=Ii", _CAPABILITIES_VERSION, 0))
-    if ctypes.CDLL(None, use_errno=True).capset(header, bytes(24)):
-        raise OSError(ctypes.get_errno(), "its privileges could not be dropped")
+    landlock.drop_capabilities()
     seccomp.install(_socket_filter(tcp_only=ports is not None))
 
 

@@ -6,10 +6,8 @@ Its arguments are the folders of the packages that the code may import. Import o
 import ast
 import builtins
 import contextlib
-import ctypes
 import linecache
 import os
-import struct
 import sys
 import traceback
 from importlib.machinery import ModuleSpec, PathFinder
@@ -17,12 +15,13 @@ from pathlib import Path
 from types import ModuleType
 
 if __name__ != "__main__":
-    from qedflow.tools import landlock
-    from qedflow.tools.python import seccomp
+    from qedflow.tools import landlock, seccomp
+    from qedflow.tools.python import system_calls
 else:
-    # The script has no site-packages, so it takes its two neighbours by path.
+    # The script has no site-packages, so it takes its neighbours by path.
     sys.path += [str(Path(__file__).parent), str(Path(__file__).parents[1])]
     landlock, seccomp = __import__("landlock"), __import__("seccomp")
+    system_calls = __import__("system_calls")
     del sys.path[-2:]
 
 RAISED, OUT_OF_MEMORY = 121, 122
@@ -31,7 +30,6 @@ RAISED, OUT_OF_MEMORY = 121, 122
 _SOURCE = "<code>"
 _FRAMES = 6
 _NICENESS = 10
-_CAPABILITY_VERSION = 0x20080522
 _REFUSED = (
     "The sandbox has no network, subprocesses or threads. It can create files in its own folder, "
     "but cannot remove them, make folders or open other files."
@@ -74,10 +72,8 @@ def _confine(packages: list[Path]) -> None:
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # Short of memory, lose this before the run.
     landlock.restrict(_readable(packages), [".", os.devnull], listed=filter(os.path.isdir, sys.path))
-    header = ctypes.create_string_buffer(struct.pack("=Ii", _CAPABILITY_VERSION, 0))
-    if ctypes.CDLL(None, use_errno=True).capset(header, bytes(24)):
-        raise OSError(ctypes.get_errno(), "capabilities could not be dropped")
-    seccomp.restrict()
+    landlock.drop_capabilities()
+    seccomp.allow_only(system_calls.ALLOWED, system_calls.conditions(os.getpid()))
 
 
 def _execute(source: str) -> None:

@@ -16,8 +16,8 @@ from typing import IO
 
 from qedflow.core.execution import Execution
 from qedflow.core.settings import ToolSettings
-from qedflow.tools import landlock
-from qedflow.tools.python import interpreter, seccomp
+from qedflow.tools import landlock, seccomp
+from qedflow.tools.python import interpreter
 
 PACKAGES = {"sympy": "sympy", "mpmath": "mpmath", "flint": "python-flint"}
 """What the code can import besides the standard library, and the distribution of each."""

@@ -1,20 +1,12 @@
-"""A seccomp filter that lets a process compute and use files, and nothing else.
+"""The system calls that let a process compute and use files, and nothing else.
 
 It lists what is allowed, so sockets, io_uring, ptrace, new processes, threads, and whatever later kernels add
 all fail with EPERM. The sandboxed interpreter loads this file: import only the standard library.
 """
 
-import ctypes
-import errno
-import os
-import struct
-
-MACHINES = ("x86_64", "aarch64")
-_AUDIT_ARCH = (0xC000003E, 0xC00000B7)
-
-# A number for each of MACHINES, from the kernel's asm/unistd_64.h and asm-generic/unistd.h.
+# A number for each of seccomp.MACHINES, from the kernel's asm/unistd_64.h and asm-generic/unistd.h.
 # Nothing here removes or renames a file or makes a folder, so one listing shows all the disk that is in use.
-_ALLOWED: dict[str, tuple[int, int | None]] = {
+ALLOWED: dict[str, tuple[int, int | None]] = {
     "read": (0, 63),
     "write": (1, 64),
     "readv": (19, 65),
@@ -88,16 +80,12 @@ _ALLOWED: dict[str, tuple[int, int | None]] = {
     "exit_group": (231, 94),
 }
 
-LOAD, AND, JUMP_IF_EQUAL, RETURN = 0x20, 0x54, 0x15, 0x06
-_NUMBER_OFFSET, _ARCH_OFFSET, ARGUMENTS_OFFSET = 0, 4, 16
-ALLOW, REFUSE, _KILL = 0x7FFF0000, 0x00050000 | errno.EPERM, 0x80000000
-_PR_SET_SECCOMP, _MODE_FILTER = 22, 2
 _WHOLE = 0xFFFFFFFF
 _O_ACCMODE, _O_TRUNC, _O_TMPFILE = 3, 0o1000, 0o20000000
 _MAP_SHARED = 1
 
 
-def _conditions(pid: int) -> dict[str, tuple[int, int, tuple[int, ...]]]:
+def conditions(pid: int) -> dict[str, tuple[int, int, tuple[int, ...]]]:
     """Calls allowed only if an argument (its index), under a mask, has one of some values."""
     # A nameless file would hide disk use. Before version 3, Landlock misses truncation without write access.
     opening = (_O_ACCMODE | _O_TRUNC | _O_TMPFILE, (0, 1, 2, _O_TRUNC | 1, _O_TRUNC | 2))
@@ -110,52 +98,3 @@ def _conditions(pid: int) -> dict[str, tuple[int, int, tuple[int, ...]]]:
         "prlimit64": (0, _WHOLE, (0,)),
         **dict.fromkeys(("kill", "tkill", "tgkill"), (0, _WHOLE, (pid,))),
     }
-
-
-def step(code: int, value: int, skip_if_true: int = 0, skip_if_false: int = 0) -> bytes:
-    return struct.pack("=HBBI", code, skip_if_true, skip_if_false, value)
-
-
-def opening(machine: str) -> list[bytes]:
-    """It leaves the call's number loaded."""
-    return [
-        step(LOAD, _ARCH_OFFSET),
-        step(JUMP_IF_EQUAL, _AUDIT_ARCH[MACHINES.index(machine)], 1),
-        step(RETURN, _KILL),  # The 32-bit entry numbers its calls differently.
-        step(LOAD, _NUMBER_OFFSET),
-    ]
-
-
-def only_if(index: int, mask: int, values: tuple[int, ...]) -> list[bytes]:
-    """Refuse the call unless this argument, under the mask, has one of the values."""
-    return [
-        step(LOAD, ARGUMENTS_OFFSET + 8 * index),
-        step(AND, mask),
-        *(step(JUMP_IF_EQUAL, value, len(values) - at) for at, value in enumerate(values)),
-        step(RETURN, REFUSE),
-    ]
-
-
-def for_call(number: int, check: list[bytes], result: int = ALLOW) -> list[bytes]:
-    return [step(JUMP_IF_EQUAL, number, 0, len(check) + 1), *check, step(RETURN, result)]
-
-
-def _program(machine: str, pid: int) -> list[bytes]:
-    column, conditions, steps = MACHINES.index(machine), _conditions(pid), opening(machine)
-    for name, numbers in _ALLOWED.items():
-        if (number := numbers[column]) is not None:
-            steps += for_call(number, only_if(*conditions[name]) if name in conditions else [])
-    return [*steps, step(RETURN, REFUSE)]
-
-
-def restrict() -> None:
-    """For good, refuse this thread every other system call. It must have set no_new_privs."""
-    install(_program(os.uname().machine, os.getpid()))
-
-
-def install(steps: list[bytes]) -> None:
-    code = ctypes.create_string_buffer(b"".join(steps))
-    header = struct.pack("HP", len(steps), ctypes.addressof(code))
-    libc = ctypes.CDLL(None, use_errno=True)
-    if libc.prctl(_PR_SET_SECCOMP, ctypes.c_ulong(_MODE_FILTER), header, None, None):
-        raise OSError(ctypes.get_errno(), f"seccomp refused the filter: {os.strerror(ctypes.get_errno())}")
