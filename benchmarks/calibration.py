@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from qedflow.core.chat import Message
+from qedflow.core.wilson import wilson
 from qedflow.evals.calibration.rates import judge_record
 from qedflow.evals.calibration.record import Judgement
-from qedflow.evals.intervals import wilson
 from qedflow.simulator.calls import Call, dice_for
 from qedflow.simulator.manuscripts import Truth, write_manuscript
 from qedflow.simulator.mind import think

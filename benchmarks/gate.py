@@ -25,6 +25,7 @@ from qedflow.core.journal import Journal
 from qedflow.core.problem import Problem
 from qedflow.core.recorder import Recorder
 from qedflow.core.records import Opening
+from qedflow.core.wilson import wilson
 from qedflow.evals.stand_ins import MemoryStore, NoTex
 from qedflow.flows.trial import try_gate
 from qedflow.flows.work import PlainExecutor, World, set_up_desk
@@ -87,13 +88,10 @@ class Share(NamedTuple):
         return self.count / self.total if self.total else math.nan
 
     def __str__(self):
-        """With Wilson's 95% interval, which holds near 0 and 1."""
         if not self.total:
             return "none was reached"
-        count, total, z = self.count, self.total, 1.96
-        spread = z * math.sqrt(count * (total - count) / total + z**2 / 4)
-        low, high = (abs(count + z**2 / 2 + side) / (total + z**2) for side in (-spread, spread))
-        return f"{self.rate:.1%} ({low:.1%} to {high:.1%}), {count:,} of {total:,}"
+        low, high = wilson(self.rate, self.total)
+        return f"{self.rate:.1%} ({low:.1%} to {high:.1%}), {self.count:,} of {self.total:,}"
 
 
 @dataclass

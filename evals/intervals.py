@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from functools import cache
 
 from qedflow.core.frozen import Frozen
+from qedflow.core.wilson import Z_95, wilson
 
 _DOUBT = 2
 """A rare outcome seen in few groups says little of how it clusters. The worst case counts as this many."""
@@ -36,13 +37,6 @@ def student_t(freedom: int) -> float:
     return high
 
 
-def wilson(share: float, trials: float, z: float = 1.959964) -> tuple[float, float]:
-    spread = z * z / trials
-    centre = (share + spread / 2) / (1 + spread)
-    half = math.sqrt(spread * share * (1 - share) + spread * spread / 4) / (1 + spread)
-    return (max(0.0, centre - half) if share > 0 else 0.0), (min(1.0, centre + half) if share < 1 else 1.0)
-
-
 def rate_by_problem(outcomes: Iterable[tuple[str, float]]) -> Rate | None:
     """From each trial's problem and outcome, 0 to 1. Only different problems are taken as independent.
 
@@ -64,7 +58,7 @@ def rate_by_problem(outcomes: Iterable[tuple[str, float]]) -> Rate | None:
         seen = min(sum(hits > 0 for hits, _ in counts), sum(hits < size for hits, size in counts))
         inflation = (seen * measured + _DOUBT * worst) / (seen + _DOUBT)
     # Student's t pays for estimating the inflation, which the worst case does not need.
-    z = student_t(min(problems - 1, 200)) if inflation < worst - 1e-9 else 1.959964
+    z = student_t(min(problems - 1, 200)) if inflation < worst - 1e-9 else Z_95
     low, high = wilson(share, trials / inflation, z)
     least, most = wilson(share, trials / worst)
     return Rate(

@@ -1,6 +1,11 @@
 """What a user should know about the strength of a run's gate, before it starts."""
 
+import logging
+
+from qedflow.core.manifest import Manifest
 from qedflow.core.settings import Settings
+
+log = logging.getLogger(__name__)
 from qedflow.tools.python.sandbox import why_unavailable
 
 
@@ -20,3 +25,10 @@ def gate_notices(settings: Settings) -> list[str]:
     if settings.tools.python and (why := why_unavailable()):
         notices.append(f"The Python tool is off. {why}")
     return notices
+
+
+def with_gate_notices(manifest: Manifest, settings: Settings) -> Manifest:
+    """They are also logged, for whoever starts the run."""
+    for notice in (notices := gate_notices(settings)):
+        log.warning("%s", notice)
+    return manifest.model_copy(update={"notes": tuple(dict.fromkeys((*manifest.notes, *notices)))})

@@ -7,11 +7,10 @@ from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
 from qedflow.core.clock import Clock
-from qedflow.core.errors import JournalError, QedflowError
+from qedflow.core.errors import QedflowError
 from qedflow.core.journal import Journal
 from qedflow.core.records import Status
 from qedflow.infra.leases import Lease
-from qedflow.infra.mirror import Mirror
 from qedflow.infra.s3 import S3Error
 from qedflow.infra.segments import ForkError, Segments
 
@@ -22,27 +21,6 @@ _SEND_SECONDS = 2.0
 
 class LeaseLostError(QedflowError):
     """Another owner has taken over."""
-
-
-class PoolMirror(Mirror):
-    """A run in S3 whose journals are continued by workers, each its own."""
-
-    def segments_of(self, journal: Path) -> Segments:
-        return self._segments(self._identity_of(journal))
-
-    def follow(self, journal: Path) -> None:
-        """Add the rows that its owner has sent, which ``push`` then has no need to send."""
-        self._last_rows[self._identity_of(journal)] = self.segments_of(journal).receive(journal)
-
-    def _identity_of(self, journal: Path) -> str:
-        name = journal.relative_to(self.folder.root).as_posix()
-        if name not in self._catalogue:
-            self._read_catalogue()
-        if name not in self._catalogue:
-            raise JournalError(
-                f"{self.bucket.location} has no journal {name}. Start it with qedflow pool run."
-            )
-        return self._catalogue[name]
 
 
 class LeasedJournal:

@@ -16,9 +16,9 @@ from qedflow.core.settings import Settings
 from qedflow.core.store import FolderStore
 from qedflow.flows.children import on_stop_signals
 from qedflow.flows.closing import export_from_journal
-from qedflow.flows.notices import gate_notices
+from qedflow.flows.notices import with_gate_notices
 from qedflow.flows.opening import RunOrder, open_folder, start_journals
-from qedflow.flows.pool_journal import LeaseLostError, PoolMirror
+from qedflow.flows.pool_journal import LeaseLostError
 from qedflow.flows.pool_queue import POOL_FLOW, PoolQueue
 from qedflow.flows.pool_worker import key_variable
 from qedflow.flows.prefect_api import PrefectApi, PrefectUnavailableError
@@ -28,6 +28,7 @@ from qedflow.flows.stops import DEADLINE
 from qedflow.flows.strategies.registry import find_strategy
 from qedflow.flows.supervisor import Watcher
 from qedflow.infra.leases import Database, DatabaseUnavailableError, Holder, Lease, read_holders
+from qedflow.infra.mirror import Mirror
 from qedflow.infra.pool_broker import declare_spending
 from qedflow.infra.s3 import Bucket, S3Error, S3Location, S3OutageError, side_by_side
 from qedflow.reports.files import ReportFiles
@@ -57,7 +58,7 @@ async def run_on_pool(
         await _take_charge(lease, clock.now() + lease_seconds, clock)
         stack.push_async_callback(lease.release)
         stack.callback(asyncio.create_task(lease.keep_renewed()).cancel)
-        mirror = PoolMirror(Bucket(location), order.folder)
+        mirror = Mirror(Bucket(location), order.folder)
         await asyncio.to_thread(_open, order, mirror, clock)
         require_tex()
         try:
@@ -93,12 +94,10 @@ async def _take_charge(lease: Lease, give_up_at: float, clock: Clock) -> None:
         await clock.sleep(1)
 
 
-def _open(order: RunOrder, mirror: PoolMirror, clock: Clock) -> None:
+def _open(order: RunOrder, mirror: Mirror, clock: Clock) -> None:
     mirror.pull()
     problems, manifest = open_folder(order)
-    for notice in (notices := gate_notices(order.settings)):
-        log.warning("%s", notice)
-    manifest = manifest.model_copy(update={"notes": tuple(dict.fromkeys((*manifest.notes, *notices)))})
+    manifest = with_gate_notices(manifest, order.settings)
     start_journals(order, problems, manifest, clock.now())
     if not order.folder.screening.exists():
         with closing(Journal.in_memory(OPENING)) as journal:
@@ -113,7 +112,7 @@ class _Coordinator:
     def __init__(
         self,
         view: RunView,
-        mirror: PoolMirror,
+        mirror: Mirror,
         queue: PoolQueue,
         lease: Lease,
         watcher: Watcher,

@@ -26,12 +26,13 @@ from qedflow.core.records import Status, Stop
 from qedflow.core.screening import SCREENING, Screening
 from qedflow.core.settings import DEFAULT_ENDPOINT, Endpoint, Settings
 from qedflow.core.store import FolderStore
-from qedflow.flows.pool_journal import LeasedJournal, LeaseLostError, PoolMirror
+from qedflow.flows.pool_journal import LeasedJournal, LeaseLostError
 from qedflow.flows.problem_process import halting_on_sigterm
 from qedflow.flows.screening import screened_once
 from qedflow.flows.wiring import real_world
 from qedflow.flows.work import set_up_desk, work_for_share
 from qedflow.infra.leases import Database, DatabaseUnavailableError, Lease
+from qedflow.infra.mirror import Mirror
 from qedflow.infra.pool_broker import PoolBroker
 from qedflow.infra.s3 import Bucket, S3Error, S3Location
 from qedflow.prompts.library import Prompts
@@ -58,7 +59,7 @@ async def take_turn(
 ) -> Status:
     with TemporaryDirectory(prefix="qedflow-turn-") as scratch, closing(Database(os.environ)) as database:
         try:
-            mirror = PoolMirror(Bucket(S3Location.parse(turn.out)), OutputFolder(Path(scratch)))
+            mirror = Mirror(Bucket(S3Location.parse(turn.out)), OutputFolder(Path(scratch)))
             if (found := mirror.bucket.get("state/run.json")) is None:
                 raise InputError(f"{turn.out} holds no run. Start one with qedflow pool run.")
             write_atomically(mirror.folder.manifest, found)
@@ -87,7 +88,7 @@ def with_own_keys(manifest: Manifest, environ: Mapping[str, str]) -> Settings:
 @dataclass(frozen=True)
 class _Site:
     turn: Turn
-    mirror: PoolMirror
+    mirror: Mirror
     manifest: Manifest
     database: Database
     clock: Clock

@@ -19,7 +19,7 @@ from qedflow.core.settings import Settings
 from qedflow.flows.ballast import ballasted
 from qedflow.flows.children import Children, on_stop_signals
 from qedflow.flows.closing import SharedSpending, close_problems
-from qedflow.flows.notices import gate_notices
+from qedflow.flows.notices import with_gate_notices
 from qedflow.flows.opening import RunOrder, start_journals
 from qedflow.flows.prefect_host import PARENT_VARIABLE
 from qedflow.flows.prefect_link import link_prefect
@@ -72,9 +72,7 @@ async def run_problems(
         manifest = _labelled(manifest, probes, order)
     if has_work:
         _announce(probes, settings)
-        for notice in (notices := gate_notices(settings)):
-            log.warning("%s", notice)
-        manifest = manifest.model_copy(update={"notes": tuple(dict.fromkeys((*manifest.notes, *notices)))})
+        manifest = with_gate_notices(manifest, settings)
     with ExitStack() as stack:
         try:
             if has_work:

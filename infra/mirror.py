@@ -106,6 +106,24 @@ class Mirror:
                 del self._digests[name]
                 self._stamps.pop(name, None)
 
+    def segments_of(self, journal: Path) -> Segments:
+        """For a pool's worker, which continues that journal itself."""
+        return self._segments(self._identity_of(journal))
+
+    def follow(self, journal: Path) -> None:
+        """Add the rows that its owner has sent, which ``push`` then has no need to send."""
+        self._last_rows[self._identity_of(journal)] = self.segments_of(journal).receive(journal)
+
+    def _identity_of(self, journal: Path) -> str:
+        name = journal.relative_to(self.folder.root).as_posix()
+        if name not in self._catalogue:
+            self._read_catalogue()
+        if name not in self._catalogue:
+            raise JournalError(
+                f"{self.bucket.location} has no journal {name}. Start it with qedflow pool run."
+            )
+        return self._catalogue[name]
+
     def _checked(self, data: bytes) -> Manifest:
         manifest = None
         with suppress(ValueError):

@@ -8,6 +8,7 @@ from fractions import Fraction
 from statistics import quantiles
 
 from qedflow.core.frozen import Frozen
+from qedflow.core.wilson import wilson
 
 _Z = 1.96
 _RESAMPLES = 1000
@@ -145,15 +146,8 @@ def accuracy(grades: Sequence[tuple[bool | None, bool | None]]) -> Accuracy:
 
 
 def _share(grades: list[bool | None]) -> Share:
-    """With Wilson's interval, which holds near 0 and 1."""
     right, asked = grades.count(True), len(grades)
-    middle = (right + _Z**2 / 2) / (asked + _Z**2)
-    reach = _Z * math.sqrt(right * (asked - right) / asked + _Z**2 / 4) / (asked + _Z**2)
+    low, high = wilson(right / asked, asked, _Z)
     return Share(
-        right=right,
-        asked=asked,
-        unanswered=grades.count(None),
-        share=right / asked,
-        low=max(0.0, middle - reach),
-        high=min(1.0, middle + reach),
+        right=right, asked=asked, unanswered=grades.count(None), share=right / asked, low=low, high=high
     )

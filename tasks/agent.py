@@ -8,7 +8,6 @@ from typing import Any
 from pydantic import SecretStr
 
 from qedflow.core.agent import MANUSCRIPT, STATUS, Assignment, Delivery
-from qedflow.core.breaker import Action
 from qedflow.core.chat import Message
 from qedflow.core.drafts import Written
 from qedflow.core.durations import format_duration
@@ -74,10 +73,9 @@ async def solve_by_agent(desk: Desk, key: str, brief: Brief) -> Written:
     reply = message_text(Message(role="assistant", content=delivery.manuscript))
     await desk.recorder.commit([], [reply])
     endpoint = desk.settings.endpoint_for("solve")
-    still_open = brief.mechanical and brief.draft is not None and not brief.draft.complete
     return Written(
         reply=sha256(reply),
-        complete=means_complete(delivery.status) and not still_open,
+        complete=means_complete(delivery.status) and not brief.stays_open,
         author=desk.settings.endpoints[endpoint].model,
         family=desk.family(endpoint),
     )
@@ -103,8 +101,7 @@ async def _run(
             fatal.set_result(error)
 
     relay, token = relay_for(desk, key, on_end), secrets.token_urlsafe(24)
-    replan = brief.breaker is not None and brief.breaker.action is Action.REPLAN
-    values = {"revising": given is not None, "mechanical": brief.mechanical, "replan": replan}
+    values = {"revising": given is not None, "mechanical": brief.mechanical, "replan": brief.replan}
     with listen(0) as listener:
         assignment = Assignment(
             # A problem that is started anew gets a clean one.

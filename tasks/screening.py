@@ -1,9 +1,7 @@
 """Showing a referee model a few blatantly wrong proofs, before it may accept anything."""
 
-import asyncio
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from qedflow.core.chat import Message
 from qedflow.core.checks import Lens
@@ -18,8 +16,7 @@ from qedflow.prompts.pairs import Pair, load_pairs
 from qedflow.serving.client import Call, ModelClient
 from qedflow.tasks.desk import make_request
 from qedflow.tasks.replies import read_report
-
-T = TypeVar("T")
+from qedflow.tasks.together import all_of
 
 SHOWN = 4
 
@@ -29,16 +26,6 @@ def specimens() -> list[Pair]:
     blatant = [pair for pair in load_pairs() if pair.blatant]
     rank = {pair.name: sum(p.kind == pair.kind for p in blatant[:n]) for n, pair in enumerate(blatant)}
     return sorted(blatant, key=lambda pair: rank[pair.name])[:SHOWN]
-
-
-async def _all_of(calls: Iterable[Awaitable[T]]) -> list[T]:
-    """Stopped or failing, it waits for every call to be journaled, since the journal closes next."""
-    results = []
-    for result in await asyncio.gather(*calls, return_exceptions=True):
-        if isinstance(result, BaseException):
-            raise result
-        results.append(result)
-    return results
 
 
 @dataclass(frozen=True)
@@ -52,10 +39,10 @@ class Examiner:
         named = self.settings.roles.get("adjudicate")
         bench = [named.endpoint] if named and named.endpoint else []
         endpoints = dict.fromkeys((*self.settings.judges, *bench))
-        return await _all_of(map(self.screen, endpoints))
+        return await all_of(map(self.screen, endpoints))
 
     async def screen(self, endpoint: str) -> Screening:
-        verdicts = await _all_of(self._passes(endpoint, pair) for pair in specimens())
+        verdicts = await all_of(self._passes(endpoint, pair) for pair in specimens())
         return Screening(
             endpoint=endpoint,
             model=self.settings.endpoints[endpoint].model,

@@ -44,6 +44,15 @@ class Brief(NamedTuple):
         judged = self.judged.findings if self.judged and not self.mechanical else ()
         return (*judged, *(self.draft.findings if self.draft else ()))
 
+    @property
+    def replan(self) -> bool:
+        return self.breaker is not None and self.breaker.action is Action.REPLAN
+
+    @property
+    def stays_open(self) -> bool:
+        """Mending the typesetting of an incomplete draft cannot complete it."""
+        return self.mechanical and self.draft is not None and not self.draft.complete
+
 
 @step("solve")
 async def solve(desk: Desk, key: str, brief: Brief) -> Written:
@@ -52,16 +61,11 @@ async def solve(desk: Desk, key: str, brief: Brief) -> Written:
     if not brief.mechanical and not desk.journal.starting_with(Attempt, f"{key}@"):
         desk.require_time_for_attempt()
     written = await _take_turn(desk, key, brief)
-    still_open = brief.mechanical and brief.draft is not None and not brief.draft.complete
-    return written.model_copy(update={"complete": False}) if still_open else written
+    return written.model_copy(update={"complete": False}) if brief.stays_open else written
 
 
 async def _take_turn(desk: Desk, key: str, brief: Brief) -> Written:
-    values = {
-        "findings": brief.findings,
-        "mechanical": brief.mechanical,
-        "replan": brief.breaker is not None and brief.breaker.action is Action.REPLAN,
-    }
+    values = {"findings": brief.findings, "mechanical": brief.mechanical, "replan": brief.replan}
     earlier = brief.written
     fresh_key = f"{key}#fresh"
     try:

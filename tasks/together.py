@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Calls in flight are paid for, so they finish and are journaled before a failure is raised."""
+    """Calls in flight are paid for, so they finish and are journaled before a failure or a stop is raised."""
     values = []
     for outcome in await asyncio.gather(*work, return_exceptions=True):
         if isinstance(outcome, BaseException):
