@@ -12,7 +12,7 @@ from qedflow.core.journal import message_text
 from qedflow.core.records import Attempt, AttemptStart, ToolResult
 from qedflow.core.settings import Role
 from qedflow.core.slots import Priority
-from qedflow.serving.client import Call
+from qedflow.serving.call import Call
 from qedflow.tasks.desk import Desk, make_request
 from qedflow.tasks.toolbox import offered, paper_read, use
 

@@ -13,7 +13,8 @@ from qedflow.core.settings import Settings
 from qedflow.core.slots import Priority
 from qedflow.prompts.library import Prompts
 from qedflow.prompts.pairs import Pair, load_pairs
-from qedflow.serving.client import Call, ModelClient
+from qedflow.serving.call import Call
+from qedflow.serving.client import ModelClient
 from qedflow.tasks.desk import make_request
 from qedflow.tasks.replies import read_report
 from qedflow.tasks.together import all_of

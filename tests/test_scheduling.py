@@ -18,7 +18,7 @@ from qedflow.core.errors import OutOfTimeError
 from qedflow.core.records import Attempt, Stop
 from qedflow.core.settings import Endpoint, Retries, Timeouts
 from qedflow.core.slots import Priority
-from qedflow.serving.client import Call
+from qedflow.serving.call import Call
 from qedflow.serving.http import HttpTransport
 from qedflow.serving.metrics import read_load
 from qedflow.serving.pool import LONGEST_BACK_OFF, ReplicaPool

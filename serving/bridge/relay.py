@@ -19,7 +19,8 @@ from qedflow.core.records import Attempt, AttemptStart
 from qedflow.core.slots import Priority
 from qedflow.serving.bridge.answer import CUT_OFF, Answer
 from qedflow.serving.bridge.order import Order
-from qedflow.serving.client import Call, ModelClient, least_room
+from qedflow.serving.call import Call, least_room
+from qedflow.serving.client import ModelClient
 
 _RECENT = 2000
 """Attempts in which to look for a conversation's last turn. An older one has left the cache."""
