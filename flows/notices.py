@@ -4,9 +4,9 @@ import logging
 
 from qedflow.core.manifest import Manifest
 from qedflow.core.settings import Settings
+from qedflow.tools.python.sandbox import why_unavailable
 
 log = logging.getLogger(__name__)
-from qedflow.tools.python.sandbox import why_unavailable
 
 
 def gate_notices(settings: Settings) -> list[str]:

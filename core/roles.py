@@ -1,0 +1,43 @@
+"""The parts that a model can play."""
+
+from typing import Literal
+
+Role = Literal[
+    "solve",
+    "review",
+    "referee",
+    "adjudicate",
+    "clauses",
+    "scope",
+    "claim",
+    "sanity",
+    "citations",
+    "source",
+    "exposition",
+    "polish",
+    "fidelity",
+    "partial",
+    "compare",
+    "plan",
+    "lemma",
+    "lemma_review",
+    "grade",
+]
+_ROLE_FOLLOWS: dict[Role, Role] = {
+    "polish": "solve",
+    "partial": "solve",
+    "plan": "solve",
+    "lemma": "solve",
+    "compare": "review",
+    "lemma_review": "review",
+    "clauses": "scope",
+    "claim": "sanity",
+    "source": "citations",
+    "adjudicate": "referee",
+    "grade": "referee",
+}
+"""A role with no settings of its own takes these."""
+
+
+def leader_of(role: Role) -> Role:
+    return _ROLE_FOLLOWS.get(role, role)
