@@ -152,6 +152,10 @@ class Settings(Section):
         played = (self.endpoint_for(role) for role in get_args(Role) if role != "grade")
         return list(dict.fromkeys((*played, *self.gate.referees)))
 
+    @property
+    def families_in_use(self) -> frozenset[str]:
+        return frozenset(self.endpoints[name].model_family for name in self.endpoints_in_use)
+
     def for_role(self, role: Role) -> Self:
         """With that role's endpoint alone, since the others may be long gone."""
         name = self.endpoint_for(role)

@@ -16,6 +16,7 @@ from qedflow.core.journal import Journal
 from qedflow.core.problem import Problem
 from qedflow.core.records import Opening
 from qedflow.core.results import Answer
+from qedflow.core.settings import Settings
 from qedflow.tools.latex.compiler import MAX_BYTES
 
 _ANSWER_SUFFIXES = (".tex", ".txt", ".md", ".pdf")
@@ -32,8 +33,10 @@ class Paper(Frozen):
 
 class Papers(Frozen):
     papers: tuple[Paper, ...]
-    authors: tuple[str, ...] = ()
-    """The models that wrote them, where that is known."""
+    models: tuple[str, ...] = ()
+    """Every model that the run's settings name, whose names a grader must not see."""
+    families: frozenset[str] = frozenset()
+    """Those that had a role in the run."""
     simulated: bool = False
     notes: tuple[str, ...] = ()
 
@@ -47,10 +50,10 @@ def read_papers(root: Path, problems: Path | None = None) -> Papers:
             raise InputError(f"{root} is not a run's output folder, so it needs --problems FILE.")
         return _from_files(root, problems)
     found, manifest = _from_files(root, problems) if problems else _from_run(folder), folder.read_manifest()
-    endpoints = manifest.settings.get("endpoints")
-    served = endpoints.values() if isinstance(endpoints, dict) else ()
-    authors = tuple(str(endpoint["model"]) for endpoint in served if isinstance(endpoint, dict))
-    return found.model_copy(update={"authors": authors, "simulated": manifest.simulated})
+    settings = Settings.model_validate(manifest.settings)
+    models = tuple(endpoint.model for endpoint in settings.endpoints.values())
+    families = settings.families_in_use if models else frozenset()
+    return found.model_copy(update={"models": models, "families": families, "simulated": manifest.simulated})
 
 
 def read_references(path: Path, problems: Sequence[Problem]) -> dict[str, str]:

@@ -14,7 +14,6 @@ from qedflow.core.files import write_atomically
 from qedflow.core.folder import OutputFolder
 from qedflow.core.frozen import sha256
 from qedflow.core.grades import GradedAnswer, Grades, Grading, Marks
-from qedflow.core.inputs.values import family_of
 from qedflow.core.problem import Problem
 from qedflow.core.records import Status
 from qedflow.core.settings import Settings
@@ -117,7 +116,7 @@ async def grade_folder(
         by_problem[paper.problem].append(paper)
     solutions = read_references(references, list(by_problem)) if references else {}
     grader = settings.endpoints[settings.endpoint_for("grade")]
-    names = [*hidden, *model_names(found.authors)]
+    names = [*hidden, *model_names(found.models)]
     folder, room = OutputFolder(out / "grading"), asyncio.Semaphore(_PROBLEMS_AT_ONCE)
 
     async def in_turn(office: Office, problem: Problem) -> list[GradedAnswer]:
@@ -140,7 +139,7 @@ async def grade_folder(
         groups = await all_of(in_turn(office, problem) for problem in by_problem)
     answers = tuple(answer for group in groups for answer in group)
     simulated, notes = any(answer.simulated for answer in answers), list(found.notes)
-    if grader.model_family in map(family_of, found.authors):
+    if grader.model_family in found.families:
         notes.append("The grader's family also worked in this run, so it may miss the same flaws.")
     unaided = (answer.problem for answer in answers if answer.gradings and not answer.with_reference)
     if references and (lacking := list(dict.fromkeys(unaided))):

@@ -1,5 +1,6 @@
 """``qedflow grade``, against the simulator."""
 
+import asyncio
 import json
 import random
 import sqlite3
@@ -7,13 +8,14 @@ import zlib
 from pathlib import Path
 
 import pytest
-from recorded import Recorded, answer, command
+from recorded import ENDPOINT, Recorded, answer, command
 from simulation import Simulator
 
 from qedflow.core.blank import blank_tex
 from qedflow.core.errors import UnparseableError
+from qedflow.core.settings import Settings
 from qedflow.evals.answers import read_papers
-from qedflow.evals.grading import model_names, read_grades
+from qedflow.evals.grading import grade_folder, model_names, read_grades
 from qedflow.simulator.manuscripts import Truth, write_manuscript
 from qedflow.tasks.export import INCOMPLETE
 from qedflow.tasks.grade import read_marks
@@ -179,11 +181,21 @@ def test_an_answer_is_neither_taken_for_a_blank_nor_counted_twice(simulator, nam
     assert (done.code, name.partition("/")[0] in done.err, simulator.served()) == (2, True, [])
 
 
-def test_a_run_keeps_its_label_and_authors_when_its_problems_are_named():
+def test_a_run_keeps_its_label_and_models_when_its_problems_are_named():
     run = Recorded(Path("run").absolute(), "one", simulated=True)
     write(**{"run/p0.tex": "Proof.", "in.json": '[{"id": "one", "latex": "Prove it."}]'})
     found = read_papers(run.root, Path("in.json"))
-    assert (found.simulated, found.authors) == (True, ("k3",))
+    assert (found.simulated, found.models) == (True, ("k3",))
+
+
+@pytest.mark.parametrize(("author", "noted"), [({}, False), ({"family": "Acme"}, True)])
+def test_the_grader_is_called_kin_only_of_a_family_that_worked_in_the_run(author, noted):
+    endpoints = {"default": ENDPOINT | author, "judge": ENDPOINT | {"model": "acme-2"}}
+    chosen = {"endpoints": endpoints, "roles": {"grade": {"endpoint": "judge"}}}
+    run = Recorded(Path("run").absolute(), "one", **chosen)
+    write(**{"run/p0.tex": blank_tex("one")})
+    grades = asyncio.run(grade_folder(run.root, Settings.model_validate(chosen)))
+    assert any("family" in note for note in grades.notes) is noted
 
 
 @pytest.mark.slow

@@ -78,7 +78,7 @@ def tally(root: Path, grades: Grades | None) -> Tally:
         output_tokens=Totals.of(attempts).output_tokens,
         untypeset=sum(not draft.shippable for draft in drafts) if settings.run.strategy == BARE else 0,
         outages=sum(attempt.outcome in _TURNED_AWAY for problem in late for attempt in problem.attempts),
-        families=frozenset(settings.endpoints[name].model_family for name in settings.endpoints_in_use),
+        families=settings.families_in_use,
         calls=calls,
         simulated=view.simulated or bool(grades and grades.simulated),
     )
