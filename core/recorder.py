@@ -7,6 +7,7 @@ from qedflow.core.clock import Clock
 from qedflow.core.errors import DiskFullError
 from qedflow.core.journal import Journal
 from qedflow.core.records import Decision, Record
+from qedflow.core.screening import account_of
 from qedflow.core.standing import Standing
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,12 @@ class Recorder:
     def commit_now(self, records: Sequence[Record], texts: Iterable[str] = ()) -> None:
         self.journal.append(records, texts)
         self.standing.catch_up(self.journal)
+
+    @property
+    def account(self) -> str:
+        """Its problem's name at the broker."""
+        assert self.standing.opening is not None
+        return account_of(self.standing.opening.problem.id, self.standing.opening.problem.stem)
 
     async def commit(self, records: Sequence[Record], texts: Sequence[str] = ()) -> None:
         """On a full disk, wait for space: a paid reply is held in memory, not thrown away."""

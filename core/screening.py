@@ -4,6 +4,12 @@ from qedflow.core.frozen import Frozen
 
 SCREENING = "(screening)"
 """Stands for the problem in the token log."""
+SCREENING_STEM = "screening"
+
+
+def account_of(problem_id: str, stem: str) -> str:
+    """The name under which the broker counts a journal's slots and spending. A user's id can be any text."""
+    return f"{SCREENING}\n{stem}" if problem_id == SCREENING and stem != SCREENING_STEM else problem_id
 
 
 class Screening(Frozen):

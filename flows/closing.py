@@ -15,6 +15,7 @@ from qedflow.core.ports import Store
 from qedflow.core.recorder import Recorder
 from qedflow.core.records import State, Status, Stop
 from qedflow.core.results import Answer, Entry, shipping_order
+from qedflow.core.screening import account_of
 from qedflow.core.settings import Settings
 from qedflow.core.store import holds, owning
 from qedflow.reports.view import ProblemView, RunView
@@ -137,6 +138,6 @@ class SharedSpending:
         with closing(SharedBroker(view.folder.broker, self._clock)) as broker:
             for problem in (view.screening, *view.problems.values()):
                 if not problem.live:
-                    broker.record(problem.id, problem.standing.spend)
+                    broker.record(account_of(problem.id, problem.stem), problem.standing.spend)
             broker.record("\n(set aside)", total_spend(old.standing.spend for old in view.set_aside))
         return file_identity(view.folder.broker)

@@ -66,7 +66,7 @@ class Office:
                 f"The statement of {problem.id!r} has changed since its review in {self._folder.root} began. "
                 "Undo the change, or choose another --out."
             )
-        self._broker.enrol(opening.problem.id, recorder.standing.spend)
+        self._broker.enrol(recorder.account, recorder.standing.spend)
         desk = set_up_desk(
             self._world, self._settings, store, recorder, next(self._positions), simulated=False
         )

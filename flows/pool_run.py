@@ -11,7 +11,7 @@ from qedflow.core.clock import Clock, SystemClock
 from qedflow.core.errors import ConfigError, FolderBusyError
 from qedflow.core.journal import Journal
 from qedflow.core.records import State, Status
-from qedflow.core.screening import SCREENING
+from qedflow.core.screening import SCREENING, account_of
 from qedflow.core.settings import Settings
 from qedflow.core.store import FolderStore
 from qedflow.flows.children import on_stop_signals
@@ -66,9 +66,8 @@ async def run_on_pool(
         except PrefectUnavailableError as error:
             raise ConfigError(f"{error} Has qedflow pool deploy been run for the pool {pool!r}?") from error
         view = RunView(order.folder)
-        await declare_spending(
-            database, view.manifest.run_id, {p.id: p.standing.spend for p in view.spenders}
-        )
+        spent = {account_of(p.id, p.stem): p.standing.spend for p in view.spenders}
+        await declare_spending(database, view.manifest.run_id, spent)
         asked = {problem.id for problem in order.problems}
         stems = [
             p.stem for p in view.problems.values() if p.id in asked and not is_concluded(p, view.settings)

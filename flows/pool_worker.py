@@ -100,8 +100,7 @@ class _Site:
         segments = await asyncio.to_thread(self.mirror.segments_of, path)
         owned = LeasedJournal(lease, segments, path, self.clock).owned(self.manifest.deadline.kill_at)
         recorder = Recorder(await stack.enter_async_context(owned), self.clock)
-        assert recorder.standing.opening is not None
-        broker = PoolBroker(lease, recorder.standing.opening.problem.id)
+        broker = PoolBroker(lease, recorder.account)
         await stack.enter_async_context(broker.enrolled(recorder.standing.spend))
         return recorder, broker
 

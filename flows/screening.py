@@ -14,7 +14,7 @@ from qedflow.core.journal import Journal
 from qedflow.core.problem import Problem
 from qedflow.core.recorder import Recorder
 from qedflow.core.records import Opening, Status
-from qedflow.core.screening import SCREENING, Screening
+from qedflow.core.screening import SCREENING, SCREENING_STEM, Screening
 from qedflow.core.settings import Settings
 from qedflow.prompts.library import Prompts
 from qedflow.serving.client import ModelClient
@@ -24,7 +24,7 @@ from qedflow.tasks.screening import Examiner
 
 log = logging.getLogger(__name__)
 
-OPENING = Opening(problem=Problem(id=SCREENING, latex="", stem="screening"), strategy="screening")
+OPENING = Opening(problem=Problem(id=SCREENING, latex="", stem=SCREENING_STEM), strategy="screening")
 
 
 def screened_once(
@@ -67,7 +67,7 @@ class SharedScreening:
             if recorder.standing.in_flight:  # A status turns what a kill cut short into lost attempts.
                 recorder.commit_now([Status(at=self.clock.now())])
             broker = stack.enter_context(closing(SharedBroker(self.folder.broker, self.clock)))
-            broker.enrol(SCREENING, recorder.standing.spend)
+            broker.enrol(recorder.account, recorder.standing.spend)
             async with aclosing(HttpTransport(self.settings.timeouts, self.clock)) as transport:
                 client = ModelClient(self.settings, 0, transport, broker, recorder, self.clock)
                 prompts = Prompts(self.settings.run.prompts)

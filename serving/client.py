@@ -117,7 +117,7 @@ class ModelClient:
     ) -> tuple[Attempt, Exchange]:
         endpoint = self._settings.endpoints[call.endpoint]
         claim = Claim(
-            problem=call.request.problem,
+            problem=self._recorder.account,
             priority=min(call.priority, Priority.CONTINUE) if call.continues else call.priority,
             replicas=replicas,
             max_tokens=max_tokens,
@@ -154,7 +154,7 @@ class ModelClient:
                 texts = [message_text(exchange.message)] if exchange.message else []
                 await self._recorder.commit([attempt], texts)
             finally:
-                self._broker.record(request.problem, self._recorder.standing.spend)
+                self._broker.record(self._recorder.account, self._recorder.standing.spend)
         if grant.binding is not None and attempt.outcome is Outcome.LENGTH:
             raise BudgetSpentError(f"The budget of {grant.binding} is spent.")
         return attempt, exchange

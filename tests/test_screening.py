@@ -4,6 +4,7 @@ import asyncio
 import json
 import signal
 import time
+from contextlib import closing
 from datetime import datetime
 
 import pytest
@@ -20,13 +21,24 @@ from running import (
     wait_for,
     write_problems,
 )
-from scripted_model import OBJECTION, PASS, scripted_bench
+from scripted_model import ENVIRONMENT, OBJECTION, PASS, ScriptedModel, scripted_bench
 from simulation import Simulator
 
+from qedflow.core.broker import SharedBroker
+from qedflow.core.budget import Spend
 from qedflow.core.chat import Outcome
-from qedflow.core.clock import Deadline
+from qedflow.core.clock import Deadline, SystemClock
+from qedflow.core.config import load_settings
 from qedflow.core.folder import OutputFolder
+from qedflow.core.inputs.stems import stems_for
+from qedflow.core.journal import Journal
+from qedflow.core.problem import Problem
+from qedflow.core.recorder import Recorder
+from qedflow.core.records import Opening
 from qedflow.core.screening import SCREENING
+from qedflow.flows.screening import OPENING
+from qedflow.prompts.library import Prompts
+from qedflow.serving.client import ModelClient
 from qedflow.tasks.screening import Examiner, specimens
 
 SCREENED = PLAIN | {"QEDFLOW_GATE__SCREENING": "true"}
@@ -59,6 +71,26 @@ async def test_a_failed_call_never_counts_against_a_model(tmp_path, failure):
 async def test_a_spent_budget_does_not_count_against_a_model(tmp_path):
     found = await screen(tmp_path, [PASS] * 4, budget={"run": {"tokens": 10}})
     assert (found.unanswered, found.barred) == (4, False)
+
+
+async def test_a_problem_named_like_the_screening_has_a_budget_of_its_own():
+    clock, model = SystemClock(), ScriptedModel()
+    model.script["*"] = OBJECTION
+    namesake = Problem(id=SCREENING, latex="Prove it.", stem=stems_for([SCREENING])[0])
+    settings = load_settings(None, ENVIRONMENT, {"budget": {"problem": {"tokens": 10**7}}})
+
+    async def unanswered(opening, spent):
+        with closing(Journal.in_memory(opening)) as journal:
+            recorder = Recorder(journal, clock)
+            if spent:
+                broker.enrol(recorder.account, Spend(tokens=spent))
+            client = ModelClient(settings, 0, model, broker, recorder, clock)
+            (found,) = await Examiner(settings, client, journal, Prompts(None)).screen_all()
+            return found.unanswered
+
+    with closing(SharedBroker(None, clock)) as broker:
+        assert await unanswered(Opening(problem=namesake, strategy="rlcr"), spent=10**7) == 4
+        assert await unanswered(OPENING, spent=0) == 0
 
 
 async def test_stopping_waits_for_every_call_to_be_logged(tmp_path):
