@@ -43,7 +43,7 @@ def launch(
     config: Config = None,
     json: Json = False,
 ) -> None:
-    """Start an instance that runs the problems and then terminates itself."""
+    """Start an instance that runs the problems. It then terminates itself."""
     from qedflow.core.config import find_config, load_settings, shadowed
     from qedflow.core.inputs.reader import read_problems
     from qedflow.flows.strategies.registry import find_strategy
@@ -140,7 +140,7 @@ def fetch(
     region: Region = None,
     json: Json = False,
 ) -> None:
-    """Download a run's output and boot log, during the run or after it."""
+    """Download a live or finished run's output and boot log."""
     from qedflow.core.files import write_atomically
     from qedflow.infra import mirror
     from qedflow.infra.aws import runs
@@ -173,7 +173,7 @@ def fetch(
 
 @aws.command()
 def terminate(name: Run = None, region: Region = None, json: Json = False) -> None:
-    """End a run's instance, and delete its keys, role and security group. Its output stays in S3."""
+    """End a run's instance. Its keys, role and security group are deleted, and its output stays in S3."""
     from qedflow.infra.aws import runs
     from qedflow.infra.aws.account import Account, plain_errors
 

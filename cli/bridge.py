@@ -23,7 +23,7 @@ def bridge(
     config: Config = None,
     preset: Preset = None,
 ) -> None:
-    """Serve the model to an agent that speaks OpenAI's Responses protocol, such as the Codex CLI."""
+    """Serve the model over OpenAI's Responses protocol. Agents such as the Codex CLI speak it."""
     import asyncio
     import secrets
 

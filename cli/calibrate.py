@@ -53,7 +53,7 @@ def calibrate(
     preset: Preset = None,
     json: Json = False,
 ) -> None:
-    """Measure a referee, the gate or the grader against labelled proofs."""
+    """Measure how often a referee, the gate or the grader errs."""
     from qedflow.cli.terminal import make_console, say
     from qedflow.core.config import find_config, load_settings, shadowed
     from qedflow.core.files import write_atomically

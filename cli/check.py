@@ -20,7 +20,7 @@ def check(
     max_pages: Annotated[int | None, typer.Option(min=1, help="The page limit, 16 by default.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Compile a manuscript and report errors, page count, undefined references and squeezing."""
+    """Compile a manuscript. It reports errors, page count, undefined references and squeezing."""
     import asyncio
 
     from qedflow.core.inputs.text import read_text

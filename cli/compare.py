@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def compare(
     paths: Annotated[
-        list[Path], typer.Argument(metavar="FILE | DIR DIR...", help="An experiment, or runs' folders.")
+        list[Path], typer.Argument(metavar="PATH", help="An experiment's file, or runs' folders.")
     ],
     out: Annotated[
         Path | None,
@@ -35,7 +35,7 @@ def compare(
     config: Config = None,
     json: Json = False,
 ) -> None:
-    """Compare models, strategies and referees: run an experiment, resume it, or take finished runs."""
+    """Compare models, strategies and referees. It runs or resumes an experiment, or takes finished runs."""
     from dataclasses import replace
     from functools import partial
 

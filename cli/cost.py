@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def cost(
-    directory: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="A run's output folder.")] = None,
+    directory: Annotated[Path | None, typer.Argument(metavar="DIR", help="A run's output folder.")] = None,
     input: Annotated[
         str | None, typer.Option(metavar="N", help="Input tokens, cached ones included.")
     ] = None,
@@ -31,7 +31,7 @@ def cost(
     gpu: Annotated[str | None, typer.Option(metavar="NAME", help="b300, b200, or dollars an hour.")] = None,
     json: Json = False,
 ) -> None:
-    """Give token cost and GPU-hour cost, for a run or for the figures you name."""
+    """Price a run, or figures you name, in tokens and GPU-hours."""
     price_list = None if prices is None else _prices(prices)
     rate = None if gpu is None else _gpu_price(gpu)
     counts = {"input": input, "cached": cached, "output": output}

@@ -11,7 +11,7 @@ from qedflow.core.files import writing_to
 
 def dataset(
     folders: Annotated[
-        list[Path], typer.Argument(metavar="DIR...", help="Runs' output folders, or folders that hold some.")
+        list[Path], typer.Argument(metavar="DIR", help="Runs' output folders, or folders that hold some.")
     ],
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Default: dataset, in the first DIR.")

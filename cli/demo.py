@@ -47,13 +47,13 @@ _STOP_SECONDS = 30
 def demo(
     problems: Annotated[Path, typer.Argument(metavar="INPUT", help="The problems to run.")],
     run_options: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- OPTIONS]", help="Options for `qedflow run`.")
+        list[str] | None, typer.Argument(metavar="-- OPTIONS", help="Options for `qedflow run`.")
     ] = None,
     where: Annotated[
         bool, typer.Option("--where", help="Print `endpoint` or `local`, and run nothing.")
     ] = False,
 ) -> None:
-    """Run a few problems on your endpoint or, with none, on a small model that runs here."""
+    """Make a short run on your endpoint, or on a small local model."""
     from qedflow.core.config import find_config, load_settings
 
     options = run_options or []

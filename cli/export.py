@@ -23,7 +23,7 @@ def export(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Write a run's answers, results, token log and report again from its journals."""
+    """Write a run's files again from its journals. Those are the answers, results, token log and report."""
     import asyncio
 
     from qedflow.cli.terminal import make_console, print_results, say

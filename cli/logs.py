@@ -41,7 +41,7 @@ def logs(
         Path | None, typer.Option(metavar="FILE", help="Write here. .csv, .jsonl or .json picks the format.")
     ] = None,
 ) -> None:
-    """List, total or follow a run's model calls, or show their transcripts."""
+    """List, total, follow or read a run's model calls."""
     from qedflow.cli.terminal import SIMULATED, make_console, say
     from qedflow.core.folder import OutputFolder
     from qedflow.reports import calls

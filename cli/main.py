@@ -1,6 +1,7 @@
 """The ``qedflow`` command. Each command imports what it needs when it runs, so that ``--help`` is quick."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -33,6 +34,8 @@ from qedflow.core.errors import QedflowError, UsageError
 app = typer.Typer(
     help="Proof search that ships only what survives independent checks.",
     no_args_is_help=True,
+    epilog="To begin: qedflow init, then qedflow doctor, then qedflow run INPUT --out DIR.",
+    context_settings={"help_option_names": ["-h", "--help"]},
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,  # Its tracebacks can show local variables, and so API keys.
@@ -65,6 +68,23 @@ app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options"
 app.add_typer(nodes, name="nodes")
 app.add_typer(aws, name="aws")
 app.add_typer(pool, name="pool")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"qedflow {version('qedflow')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

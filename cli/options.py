@@ -19,7 +19,10 @@ Config = Annotated[
 ]
 Preset = Annotated[str | None, typer.Option(help="smoke, humanize-batch3, b300-pair or codex.")]
 Deadline = Annotated[str | None, typer.Option(help="Time for the whole run, such as 24h or 3m.")]
-Strategy = Annotated[str | None, typer.Option(help="How to search for a proof.")]
+Strategy = Annotated[
+    str | None,
+    typer.Option(help="portfolio (the default), population, decompose, rlcr, agent, oneshot or bare."),
+]
 Only = Annotated[list[str] | None, typer.Option(metavar="ID", help="Only this problem. May repeat.")]
 Offline = Annotated[bool, typer.Option("--offline", help="Forbid literature look-up.")]
 Contest = Annotated[bool, typer.Option("--contest", help="Unattended: wait out faults, and exit 0.")]

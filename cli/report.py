@@ -13,7 +13,7 @@ def report(
     directory: Folder,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: DIR/report.html.")] = None,
 ) -> None:
-    """Write the HTML report of a live or finished run, and print its path."""
+    """Write the HTML report of a live or finished run. Its path is printed."""
     from qedflow.core.clock import SystemClock
     from qedflow.core.files import write_atomically
     from qedflow.core.folder import OutputFolder

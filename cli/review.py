@@ -37,7 +37,7 @@ def review(
     preset: Preset = None,
     json: Json = False,
 ) -> None:
-    """Put a manuscript through the whole gate, and print a referee report."""
+    """Referee anyone's manuscript with the whole gate."""
     import asyncio
     import tempfile
 

@@ -141,7 +141,7 @@ def resume(
     config: Config = None,
     json: Json = False,
 ) -> None:
-    """Resume a run from its folder alone, with the flags and variables that it last had."""
+    """Resume a run from its folder alone. It keeps the flags and variables that it last had."""
     signals = _EarlySignals(contest=False)
 
     from qedflow.cli.locations import local_output

@@ -17,7 +17,7 @@ def serve(
     port: Annotated[int | None, typer.Option(min=0, max=65535, help="Default: prefect.port.")] = None,
     config: Config = None,
 ) -> None:
-    """Keep the Prefect UI and runner up, to schedule runs and retry problems."""
+    """Keep the Prefect UI up, to schedule runs and retry problems."""
     import asyncio
 
     from qedflow.cli.terminal import TerminalWatcher, make_console, say

@@ -25,11 +25,17 @@ def simulate(
     api_key: Annotated[str | None, typer.Option(help="Require this key; by default any will do.")] = None,
     fault: Annotated[
         list[str] | None,
-        typer.Option(help="A fault to inject, such as 'cut,rate=0.1' or 'hang,role=review,count=2'."),
+        typer.Option(
+            metavar="KIND,...",
+            help="A fault to inject, such as 'cut,rate=0.1' or 'hang,role=review,count=2'.",
+        ),
     ] = None,
     fate: Annotated[
         list[str] | None,
-        typer.Option(help="A problem's fate, such as 'prob-001,solved_in=2'; the bare id is never solved."),
+        typer.Option(
+            metavar="ID,...",
+            help="A problem's fate, such as 'prob-001,solved_in=2'; the bare id is never solved.",
+        ),
     ] = None,
 ) -> None:
     """Serve a simulated model on loopback. Its replies say nothing about mathematical ability."""

@@ -70,7 +70,7 @@ def _headline(run: "RunStatus") -> str:
 
 
 def _print_run(run: "RunStatus") -> None:
-    from qedflow.cli.terminal import SIMULATED, cell, make_console, say
+    from qedflow.cli.terminal import SIMULATED, cell, make_console, row_reason, say
     from qedflow.reports.tokens import count_text, usd_text
 
     console = make_console()
@@ -82,7 +82,8 @@ def _print_run(run: "RunStatus") -> None:
         used = [
             count_text(p.tokens[f"{n}_tokens"]) if p.tokens["attempts"] else "" for n in ("input", "output")
         ]
-        row = (p.id, p.state, p.answer or "unknown", p.rounds, *used, p.activity if p.live else p.reason)
+        latest = p.activity if p.live else row_reason(p.reason)
+        row = (p.id, p.state, p.answer or "unknown", p.rounds, *used, latest)
         style = "red" if p.state == "failed" else "green" if p.answer == "accepted" else ""
         table.add_row(*(cell(value, style if column in (1, 2) else "") for column, value in enumerate(row)))
     console.print(table)

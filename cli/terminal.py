@@ -11,6 +11,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from qedflow.core.acceptance import ONE_FAMILY
 from qedflow.core.durations import format_duration
 from qedflow.core.records import State
 from qedflow.core.results import Answer
@@ -28,6 +29,11 @@ def printable(text: object) -> str:
 
 def cell(text: object, style: str = "") -> Text:
     return Text(printable(text), style=style)
+
+
+def row_reason(reason: str) -> str:
+    """Without the caveat that the run's notes give once, beneath the table."""
+    return reason.replace(f" {ONE_FAMILY}", "")
 
 
 class _Console(Console):
@@ -91,7 +97,7 @@ def print_results(console: Console, view: RunView) -> None:
                 cell(entry.answer, _STYLES.get(entry.answer, "")),
                 cell(entry.pages or ""),
                 cell(problem.standing.rounds),
-                cell(problem.activity if problem.live else entry.reason),
+                cell(problem.activity if problem.live else row_reason(entry.reason)),
             )
     with suppress(OSError):
         console.print(table)

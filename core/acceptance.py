@@ -9,6 +9,7 @@ from qedflow.core.citations import CitationStatus
 from qedflow.core.drafts import Draft, Purpose
 from qedflow.core.ledger import Disposition, Ledger
 
+ONE_FAMILY = "With one family, the false-acceptance budget covers independent errors only."
 _FLAWS = {"scope": "it failed the scope check", "citation": "an essential citation does not hold"}
 
 
@@ -101,7 +102,7 @@ def _why_accepted(draft: Draft, admission: Admission, ruling: Ruling, passes: in
         what = "model" if ruling.checked_by == (draft.author,) else "model family"
         sentences.append(f"Only the author's own {what} checked it.")
     if len(admission.seats) == 1:
-        sentences.append("With one family, the false-acceptance budget covers independent errors only.")
+        sentences.append(ONE_FAMILY)
     if named := ruling.unchecked_citations[:8]:
         more = " and others" if named != ruling.unchecked_citations else ""
         sentences.append(f"Citations that went unchecked: {'; '.join(named)}{more}.")

@@ -105,7 +105,13 @@ class OutputFolder:
         try:
             manifest = Manifest.model_validate_json(self.manifest.read_bytes())
         except (FileNotFoundError, NotADirectoryError):
-            raise InputError(f"{self.root} is not a run's output folder: it has no state/run.json.") from None
+            inner = sorted(self.root.glob("*/state/run.json"))
+            hint = (
+                f"Name a run inside it, such as {inner[-1].parents[1]}." if inner else "Give a run's --out."
+            )
+            raise InputError(
+                f"{self.root} is not a run's output folder: it has no state/run.json. {hint}"
+            ) from None
         except ValidationError:
             raise InputError(
                 f"{self.manifest} is damaged. Delete it and run again: the journals are kept, "

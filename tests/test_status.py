@@ -6,6 +6,10 @@ import sys
 import pytest
 from recorded import Recorded, answer, command
 
+from qedflow.cli.terminal import row_reason
+from qedflow.core.acceptance import ONE_FAMILY
+from qedflow.core.errors import UsageError
+from qedflow.core.folder import OutputFolder
 from qedflow.core.records import Status
 from qedflow.core.screening import SCREENING
 
@@ -61,6 +65,15 @@ def test_a_served_folder_lists_its_runs_past_a_damaged_one(run):
 
 
 @pytest.mark.slow
+def test_a_command_for_one_run_points_from_a_folder_of_runs_to_one_inside(run):
+    with pytest.raises(UsageError, match=r"such as .*runs/one\."):
+        OutputFolder(run.root.parent).read_manifest()
+
+
+def test_a_row_leaves_out_the_caveat_that_the_notes_give():
+    assert row_reason(f"Accepted. {ONE_FAMILY} Citations: none.") == "Accepted. Citations: none."
+
+
 def test_status_imports_nothing_heavy(run):
     argv = [sys.executable, "-X", "importtime", "-m", "qedflow", "status", run.root]
     imports = subprocess.run(argv, capture_output=True, text=True, check=True).stderr

@@ -41,7 +41,7 @@ def bench(
     config: Config = None,
     json: Json = False,
 ) -> None:
-    """Measure an endpoint's speed per user, time to first token and throughput."""
+    """Measure an endpoint's speed and throughput under load."""
     import asyncio
     from contextlib import aclosing
 

@@ -30,7 +30,7 @@ def fit(
     ],
     json: Json = False,
 ) -> None:
-    """Fit step time to SGLang's decode log, and predict speed by load and draft block."""
+    """Fit step time to SGLang's decode log. It predicts speed by load and draft block."""
     fitted = read_fit(log, block)
     # A server that did not speculate says nothing about acceptance, nor about the draft's cost.
     blocks = sorted({*_BLOCKS, block}) if block else [0]

@@ -40,7 +40,7 @@ def parity(
     config: Config = None,
     json: Json = False,
 ) -> None:
-    """Compare two endpoints by KL divergence, beside its noise floor, and by answer accuracy."""
+    """Compare two endpoints by KL divergence and answer accuracy."""
     import asyncio
     from contextlib import aclosing
 

@@ -25,7 +25,9 @@ def plan(
     overrides: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. May repeat.")
     ] = None,
-    host: Annotated[list[str] | None, typer.Option(help="A node's address. May repeat.")] = None,
+    host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A node's address. May repeat.")
+    ] = None,
     inventory: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Print the containers that `up` would start on these nodes."),
@@ -38,7 +40,7 @@ def plan(
     config: Config = None,
     json: Json = False,
 ) -> None:
-    """Print the command that each node would run, and check it for the known traps."""
+    """Print each node's command, and check it for the known traps."""
     from qedflow.serving.launch import plan_launch
     from qedflow.serving.profiles import load_profile
 

@@ -41,7 +41,7 @@ def tune(
     out: Annotated[Path, typer.Option(metavar="FILE", help="The winning profile.")] = Path("tuned.toml"),
     json: Json = False,
 ) -> None:
-    """Try settings one at a time on a node, restarting it for each, and write the fastest profile."""
+    """Search for a node's fastest profile. It restarts the node for each setting that it tries."""
     import asyncio
     from contextlib import aclosing
 

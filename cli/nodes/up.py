@@ -47,7 +47,7 @@ def up(
     endpoint: Annotated[str, typer.Option(help="The endpoint's name in the configuration.")] = "default",
     json: Json = False,
 ) -> None:
-    """Start SGLang on the nodes, wait for it, and write the endpoints into the configuration."""
+    """Start SGLang on the nodes. It waits for them, and writes their endpoints into the configuration."""
     from qedflow.cli.terminal import make_console, say
     from qedflow.core.config import CONFIG_NAME
     from qedflow.core.inputs.variables import read_variable
