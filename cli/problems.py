@@ -9,7 +9,8 @@ import typer
 
 def problems(
     source: Annotated[
-        Path, typer.Argument(metavar="INPUT", help="JSON, JSON Lines, a .tex, .md or .txt file, or a folder.")
+        Path,
+        typer.Argument(metavar="INPUT", help="JSON, JSON Lines, CSV, a .tex, .md or .txt file, or a folder."),
     ],
     contest: Annotated[
         bool, typer.Option("--contest", help="Repair faults and warn, as an unattended run does.")

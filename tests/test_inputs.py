@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import threading
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,11 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from qedflow.cli.problems import problems
-from qedflow.core.errors import InputError
+from qedflow.core.errors import ConfigError, InputError
 from qedflow.core.inputs.reader import read_problems
 from qedflow.core.inputs.stems import stems_for
 from qedflow.core.inputs.text import decode, read_text
+from qedflow.core.inputs.toml_file import read_toml
 
 A, B = "Is $\\frac{é}{2}$ “small”?\nSay why.", "Show $x \\neq y$."
 PAIR = [{"id": "1", "latex": A}, {"id": "2", "latex": B}]
@@ -308,6 +310,58 @@ def test_damage_to_one_problem_never_costs_another_under_repair(start, length, n
     damaged = line[:start] + noise[:2] + line[start + length :]
     path = write(b"\n".join([json.dumps(PAIR[0]).encode(), damaged, json.dumps(PAIR[1]).encode()]))
     assert {("1", A), ("2", B)} <= set(read(path, repair=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "encoding"),
+    [
+        ("in.csv", 'My set;;\r\n\r\nID;Problem statement;Notes\r\n1;"{}";x\r\n;;\r\n2;{};\r\n', "cp1252"),
+        ("in.csv", 'sep=,\nproblem,latex\n1,"{}"\n2,{}\n', "utf-8-sig"),
+        ("in.txt", 'id\tlatex\r\n1\t"{}"\r\n2\t{}\r\n', "utf-16"),
+    ],
+)
+def test_a_spreadsheet_gives_a_problem_a_row(name, text, encoding):
+    assert read(write(text.format(A, B).encode(encoding), name)) == [("1", A), ("2", B)]
+
+
+def test_a_single_column_of_statements_is_numbered():
+    assert read(write('Question\n"a, b"\nc; d\n', "in.csv")) == [("prob-001", "a, b"), ("prob-002", "c; d")]
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("p1,Prove it.\n", "no header"),
+        ("id,latex\np1,Let a, b be odd.\n", "row 2 has more cells"),
+        ("id,latex,notes\np1,Let a, b be odd.,\n", "row 2: it has more cells"),
+        ('id,latex\np1,"Let a\n', "row 2 is not valid CSV"),
+        ("id,latex\np1,#NAME?\n", "formula error"),
+        ("id,latex" + ",a" * 200, "over 200 cells"),
+        (b"PK\x03\x04", "as CSV UTF-8"),
+    ],
+    ids=["header", "comma", "comma before notes", "quote", "formula", "columns", "workbook"],
+)
+def test_a_sheet_that_may_be_misread_is_refused(content, words):
+    with pytest.raises(InputError, match=words):
+        read(write(content, "in.csv"))
+
+
+def test_a_pipe_without_a_writer_is_not_waited_on_for_ever(monkeypatch):
+    monkeypatch.setattr("qedflow.core.inputs.text._PIPE_SECONDS", 0.01)
+    os.mkfifo("pipe")
+    with pytest.raises(InputError, match="nothing was written"):
+        read(Path("pipe"))
+    reader, writer = os.pipe()
+    slow = threading.Timer(0.1, lambda: (os.write(writer, B.encode()), os.close(writer)))
+    slow.start()
+    assert read_text(Path(f"/dev/fd/{reader}"), 100) == B
+    slow.join()
+    os.close(reader)
+
+
+def test_a_toml_key_too_deep_to_parse_quickly_is_refused():
+    with pytest.raises(ConfigError, match="too deeply nested"):
+        read_toml(write("a." * 200 + "a = 1", "in.toml"))
 
 
 def run_command(*arguments):

@@ -7,25 +7,17 @@ from contextlib import suppress
 from itertools import islice
 
 from qedflow.core.inputs.backslashes import double_invalid_escapes
-from qedflow.core.inputs.entries import MOST_PROBLEMS, Entry, Faults, check_count, quote
-
-# In order of preference, and without case, spaces, hyphens or underscores.
-_LIST_KEYS = ("problems", "questions", "items", "data")
-_STATEMENT_KEYS = (
-    "latex",
-    "statement",
-    "problemstatement",
-    "problemlatex",
-    "problemtext",
-    "tex",
-    "problem",
-    "question",
-    "text",
-    "prompt",
-    "body",
-    "content",
+from qedflow.core.inputs.entries import (
+    ID_KEYS,
+    MOST_PROBLEMS,
+    STATEMENT_KEYS,
+    Entry,
+    Faults,
+    check_count,
+    quote,
 )
-_ID_KEYS = ("id", "problemid", "questionid", "uniqueid", "name", "label", "number")
+
+_LIST_KEYS = ("problems", "questions", "items", "data")
 _SHAPE = '{"problems": [{"id": "p1", "latex": "..."}]}'
 _MOST_BREAKS = 100
 
@@ -146,7 +138,7 @@ class _Reader:
             except (json.JSONDecodeError, RecursionError):
                 end, breaks = start.end(), breaks + 1
                 continue
-            if _fields(value, (*_STATEMENT_KEYS, *_LIST_KEYS)):
+            if _fields(value, (*STATEMENT_KEYS, *_LIST_KEYS)):
                 values.append(value)
                 check_count(len(values), self._where)
         return values
@@ -154,7 +146,7 @@ class _Reader:
     def _items(self, value: object) -> Iterator[tuple[str | None, object]]:
         """Each would-be problem in a top-level value, with its key where problems are keyed by id."""
         lists = [field for field in _fields(value, _LIST_KEYS) if isinstance(field[2], list | tuple)]
-        if lists and (lists[0][0] == "problems" or not _fields(value, _STATEMENT_KEYS)):
+        if lists and (lists[0][0] == "problems" or not _fields(value, STATEMENT_KEYS)):
             groups = [group for name, _, group in lists if name == lists[0][0]]
         elif isinstance(value, list) or _keyed_by_id(value):
             groups = [value]
@@ -162,7 +154,7 @@ class _Reader:
             groups = [[value]]
         for group in groups:
             assert isinstance(group, list | tuple)
-            if _fields(group, _STATEMENT_KEYS):
+            if _fields(group, STATEMENT_KEYS):
                 group = [group]
             check_count(self._seen + len(group), self._where)
             yield from group if isinstance(group, tuple) else ((None, item) for item in group)
@@ -170,9 +162,9 @@ class _Reader:
     def _add(self, item: object, id_: str | None, place: str) -> None:
         latex = item
         if isinstance(item, tuple):
-            given = self._first(_fields(item, _ID_KEYS), place)
+            given = self._first(_fields(item, ID_KEYS), place)
             # In {"problem": 3, "statement": "..."} the number is the id.
-            fields = _fields(item, _STATEMENT_KEYS)
+            fields = _fields(item, STATEMENT_KEYS)
             numbers = [value for name, _, value in fields if name == "problem" and isinstance(value, bytes)]
             fields = [field for field in fields if not isinstance(field[2], bytes)]
             if not fields:
@@ -183,10 +175,7 @@ class _Reader:
             latex = self._first(fields, place)
             unread = [key for name, key, value in fields if name != fields[0][0] and value and value != latex]
             if unread and fields[0][0] != "latex":
-                self._faults.warnings.append(
-                    f"{place}: the statement was read from {quote(fields[0][1])}, and {quote(unread[0])} "
-                    'was ignored. Put the whole statement under "latex".'
-                )
+                self._faults.warn_of_unread(place, fields[0][1], unread[0])
             if isinstance(latex, list) and all(isinstance(part, str) for part in latex):
                 escape = next(filter(None, map(self._invalid_escapes.get, latex)), None)
                 latex = "\n".join(part.removesuffix("\n") for part in latex)
@@ -235,4 +224,4 @@ def _fields(value: object, names: tuple[str, ...]) -> list[tuple[str, str, objec
 
 
 def _keyed_by_id(value: object) -> bool:
-    return isinstance(value, tuple) and bool(value) and all(_fields(v, _STATEMENT_KEYS) for _, v in value)
+    return isinstance(value, tuple) and bool(value) and all(_fields(v, STATEMENT_KEYS) for _, v in value)

@@ -10,12 +10,14 @@ from qedflow.core.frozen import Frozen
 from qedflow.core.inputs.backslashes import restore_commands
 from qedflow.core.inputs.entries import MOST_BYTES, MOST_CHARACTERS, Entry, Faults, check_count, quote
 from qedflow.core.inputs.json_problems import json_entries, looks_like_json
+from qedflow.core.inputs.sheet_problems import looks_like_sheet, sheet_entries
 from qedflow.core.inputs.stems import stems_for
 from qedflow.core.inputs.text import format_size, read_text
 from qedflow.core.problem import Problem
 
 _TEXT_SUFFIXES = (".tex", ".md", ".txt", ".latex", ".markdown")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_SHEET_SUFFIXES = (".csv", ".tsv")
 _LITTER = re.compile(
     r"[.#].*|~\$.*|.*~|thumbs\.db|desktop\.ini|__macosx"
     r"|.*\.(?:aux|bak|bbl|blg|fdb_latexmk|fls|log|orig|out|swp|synctex\.gz|tmp|toc)",
@@ -44,7 +46,9 @@ def read_problems(path: Path, *, repair: bool = False) -> ProblemSet:
     # A file's name can hold bytes that are not text.
     warnings = tuple(_NOT_TEXT.sub("\ufffd", warning) for warning in faults.warnings)
     if not statements:
-        advice = f"Give JSON, JSON Lines or {', '.join(_TEXT_SUFFIXES[:3])} files with a statement in them."
+        advice = (
+            f"Give JSON, JSON Lines, CSV or {', '.join(_TEXT_SUFFIXES[:3])} files with a statement in them."
+        )
         raise InputError(" ".join([f"{path} holds no problems.", *warnings[:3], advice]))
     stems = stems_for(list(statements))
     problems = (
@@ -60,11 +64,13 @@ def _read_file(path: Path, faults: Faults, prefix: str) -> list[Entry]:
     # Notepad saves problems.json as problems.json.txt, and a pipe has no suffix at all.
     if suffix in _JSON_SUFFIXES or looks_like_json(text):
         entries = json_entries(text, str(path), faults)
+    elif suffix in _SHEET_SUFFIXES or (suffix in (".txt", "") and looks_like_sheet(text)):
+        entries = sheet_entries(text, str(path), faults)
     elif suffix in _TEXT_SUFFIXES or not suffix:
         return [Entry(str(path), path.stem, text)]
     else:
         raise InputError(
-            f"{path} is not in a form that qedflow reads. Give JSON, JSON Lines, "
+            f"{path} is not in a form that qedflow reads. Give JSON, JSON Lines, CSV, "
             "one .tex, .md or .txt file, or a folder of them."
         )
     given = {entry.id for entry in entries}

@@ -1,7 +1,10 @@
 """Text files, however an editor or a shell saved them."""
 
 import codecs
+import os
 import re
+import selectors
+import stat
 from pathlib import Path
 
 from qedflow.core.errors import InputError
@@ -23,6 +26,8 @@ _FORMATS = {
     b"\xff\xd8\xff": "an image",
 }
 _SAMPLE = 4096
+_PIPE_SECONDS = 3.0
+"""The wait for a writer to open a pipe. One that has may take as long as it likes."""
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
 # Python's "surrogateescape" keeps each byte that is not UTF-8 as one of these code points.
 _WINDOWS_1252 = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(0x80, 0x100)}
@@ -32,24 +37,42 @@ _WORD_OF_STRAY_BYTES = re.compile("[\udcc0-\udcff]{5}")
 def read_text(path: Path, limit: int) -> str:
     """The text of a file of at most ``limit`` bytes, with ``\\n`` for every line ending."""
     try:
-        with path.open("rb") as file:
-            data = file.read(limit + 1)
+        data = _read_bytes(path, limit)
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check the path.") from None
     except IsADirectoryError:
         raise InputError(f"{path} is a folder. Name a file in it.") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check the path and its mode.") from None
-    if len(data) > limit:
-        raise InputError(f"{path} is larger than the limit of {format_size(limit)}. Shorten or split it.")
     return decode(data, str(path))
+
+
+def _read_bytes(path: Path, limit: int) -> bytes:
+    # Opening a named pipe would otherwise wait for ever for a writer.
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        status = os.fstat(file.fileno())
+        if is_pipe := stat.S_ISFIFO(status.st_mode):
+            with selectors.DefaultSelector() as selector:
+                selector.register(file, selectors.EVENT_READ)
+                selector.select(_PIPE_SECONDS)
+        os.set_blocking(file.fileno(), True)
+        size = status.st_size if stat.S_ISREG(status.st_mode) else 0
+        data = file.read(size or limit + 1) if size <= limit else b""
+    if max(len(data), size) > limit:
+        raise InputError(f"{path} is larger than the limit of {format_size(limit)}. Shorten or split it.")
+    if is_pipe and not data:
+        raise InputError(
+            f"{path} is a pipe, and nothing was written to it. Start its writer, or name a file."
+        )
+    return data
 
 
 def decode(data: bytes, where: str) -> str:
     """UTF-8, UTF-16 or UTF-32, marked or not, or else Windows-1252. ``where`` names it in errors."""
     for magic, kind in _FORMATS.items():
         if data.startswith(magic):
-            raise InputError(f"{where} is {kind}, not plain text. Give its text, saved as UTF-8.")
+            sheet = "; save a spreadsheet as CSV UTF-8" if "Office" in kind else ""
+            raise InputError(f"{where} is {kind}, not plain text. Give its text, saved as UTF-8{sheet}.")
     wide = _wide_encoding(data)
     try:
         text = data.decode(wide) if wide else _decode_narrow(data, where)

@@ -9,6 +9,8 @@ from qedflow.core.errors import ConfigError, InputError
 from qedflow.core.inputs.text import read_text
 
 _MOST_BYTES = 1024 * 1024
+# tomllib's time and memory grow with the square of a key's depth.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){100}""")
 _HINTS = (
     (
         r"^[^\"'#]*[“”„‘’«»]|^[^\"]*\"[^\"]*[“”][^\"]*$",
@@ -32,6 +34,8 @@ _HINTS = (
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         text = read_text(path, _MOST_BYTES)
+        if _DEEP_KEY.search(text):
+            raise RecursionError
         return tomllib.loads(text)
     except InputError as error:
         raise ConfigError(str(error)) from None

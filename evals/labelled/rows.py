@@ -1,7 +1,5 @@
 """The records in a JSON, JSON Lines, CSV or Parquet file, whatever they are about."""
 
-import csv
-import io
 import json
 import re
 from collections.abc import Collection, Iterator
@@ -9,13 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qedflow.core.errors import InputError
-from qedflow.core.inputs.entries import quote
+from qedflow.core.inputs.sheets import Header, column_name, find_header, sheet_rows
 from qedflow.core.inputs.text import read_text
 
 MOST_BYTES = 1024 * 1024 * 1024
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
-_SEPARATORS = ",;\t|"
-_MOST_TITLE_LINES = 20
 _PARQUET_END = b"PAR1"
 _VALUE = re.compile(r"[^\s,\ufeff]")
 # A number keeps its spelling, so that the id 1.10 is not 1.1.
@@ -52,14 +48,10 @@ def read_rows(path: Path, known: Collection[str]) -> list[Row]:
     return list(_csv_rows(text, path.name, known))
 
 
-def _column(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
-
-
 def _row(place: str, record: object) -> Row:
     if not isinstance(record, dict):
         raise InputError(f"{place} is not an object. Give one object for each proof.")
-    return Row(place, {_column(name): value for name, value in record.items()})
+    return Row(place, {column_name(name): value for name, value in record.items()})
 
 
 def _parquet(path: Path) -> Iterator[dict[str, object]]:
@@ -104,43 +96,9 @@ def _json_rows(text: str, name: str) -> Iterator[Row]:
 
 
 def _is_list_of_records(key: str, value: object) -> bool:
-    return _column(key) in ("proofs", "data", "items", "rows", "records") and isinstance(value, list)
+    return column_name(key) in ("proofs", "data", "items", "rows", "records") and isinstance(value, list)
 
 
 def _csv_rows(text: str, name: str, known: Collection[str]) -> Iterator[Row]:
-    csv.field_size_limit(MOST_BYTES)
-    skipped, separator = _find_header(text, known)
-    body = text.split("\n", skipped)[-1]
-    header: list[str] = []
-    number = skipped
-    try:
-        for cells in csv.reader(io.StringIO(body), delimiter=separator, skipinitialspace=True, strict=True):
-            number += 1
-            columns = [_column(cell) for cell in cells]
-            if not header:
-                header = columns
-                if twice := [column for column in known if header.count(column) > 1]:
-                    raise InputError(f"{name} has the column {quote(twice[0])} twice. Rename one.")
-            elif any(cell.strip() for cell in cells) and columns != header:
-                named = max(n for n, column in enumerate(header, 1) if column or n == 1)
-                if any(cell.strip() for cell in cells[named:]):
-                    raise InputError(
-                        f"{name}, row {number} has more cells than the header. "
-                        f"Put double quotes around each cell that contains {quote(separator)}."
-                    )
-                padded = [*cells, *[""] * len(header)]
-                yield Row(f"{name}, row {number}", dict(zip(header, padded, strict=False)))
-    except csv.Error as error:
-        raise InputError(
-            f"{name}, row {number + 1} is not valid CSV ({error}). "
-            "Close the quoted cell, and write each double quote inside it twice."
-        ) from None
-
-
-def _find_header(text: str, known: Collection[str]) -> tuple[int, str]:
-    """How many lines come before the header, and its separator. LaTeX in the cells defeats csv.Sniffer."""
-    for skipped, line in enumerate(text.split("\n", _MOST_TITLE_LINES)[:_MOST_TITLE_LINES]):
-        for separator in _SEPARATORS:
-            if sum(_column(cell) in known for cell in line.split(separator)) >= 2:
-                return skipped, separator
-    return 0, ","
+    header = find_header(text, known) or Header()
+    return (Row(row.place, dict(row.cells)) for row in sheet_rows(text, name, known, header))
