@@ -138,7 +138,8 @@ def _decode_delta(reply: Reply, delta: dict[str, Any]) -> None:
             _decode_item(reply, as_table(item), counted=bool(delta.get("reasoning")))
     if isinstance(calls := delta.get("tool_calls"), list):
         for call in calls:
-            _decode_call(reply, as_table(call))
+            if not reply.fault:
+                _decode_call(reply, as_table(call))
 
 
 def _decode_item(reply: Reply, item: dict[str, Any], *, counted: bool) -> None:

@@ -5,11 +5,13 @@ from collections import Counter
 from dataclasses import dataclass
 from enum import StrEnum
 
+_LINE = re.compile(r"[^\r\n]+")
 _COLOUR = re.compile(r"(?:\x1b|\\u001b)\[[0-9;?]{0,40}[A-Za-z]")
 _BATCH = re.compile(r"(Decode|Prefill) batch\b")
 _SOURCE = re.compile(r"\s*(?:([\w.@:-]+)\s*\||\[([A-Za-z\d][\w.@:-]*)\] )")
 _RANK = re.compile(r"\b(?:DP|PP|TP|PID)\d+\b")
-_NUMBER = r"(\d{1,9}(?:\.\d{1,20})?)(?![\w.])"
+# SGLang prints two decimals, so a number that ends its line with fewer was cut.
+_NUMBER = r"(\d{1,9}(?:\.\d{1,20})?)(?:(?=[^\w.])|(?<=\.\d\d)\Z)"
 _RUNNING = re.compile(r"#running-req: *(\d{1,6})\b")
 _THROUGHPUT = re.compile(rf"gen throughput \(token/s\): *{_NUMBER}")
 # The comma tells it from "block accept len".
@@ -71,8 +73,9 @@ def parse_decode_log(text: str) -> DecodeLog:
     steady: list[Interval] = []
     ignored: Counter[Ignored] = Counter()
     before: dict[tuple[str, ...], int | Ignored] = {}
-    for raw in text.splitlines():
-        line = _COLOUR.sub("", raw)
+    # A list of the lines would double the memory that a large log takes.
+    for raw in _LINE.finditer(text):
+        line = _COLOUR.sub("", raw[0])
         if not (batch := _BATCH.search(line)):
             continue
         scheduler = _scheduler(line[: batch.start()])

@@ -13,6 +13,7 @@ from qedflow.core.errors import UnparseableError
 from qedflow.core.findings import Finding, Severity
 
 _ATTRIBUTE = re.compile(r"""\b(\w{1,20})\s*=\s*(?:"([^"]*)"|'([^']*)'|“([^”]*)”|([^\s>]+))""")
+_STATUS = re.compile(r"(?<![a-z])(?:partial|(?:in|not[\s_-]{1,9}(?:yet )?)?complete)", re.IGNORECASE)
 
 
 class Element(NamedTuple):
@@ -59,6 +60,8 @@ def choice(content: str, tag: str, options: Iterable[str]) -> str:
     if not given:
         raise UnparseableError(f"the reply has no <{tag}>")
     chosen = word(given[-1].text)
+    if chosen != last_word(content, tag):
+        raise UnparseableError(f"the last <{tag}> is not closed")
     if chosen not in list(options):
         raise UnparseableError(f"<{tag}> holds {chosen[:40]!r}")
     return chosen
@@ -67,6 +70,12 @@ def choice(content: str, tag: str, options: Iterable[str]) -> str:
 def last_text(content: str, tag: str) -> str:
     given = elements(content, tag)
     return given[-1].text if given else ""
+
+
+def last_word(content: str, tag: str) -> str:
+    """What the last ``<tag>`` says, even if it lacks its end."""
+    given = elements(content, tag, unclosed=True)
+    return word(given[-1].text) if given else ""
 
 
 def read_findings(content: str, kind: str) -> tuple[Finding, ...]:
@@ -88,11 +97,12 @@ def read_judgement(content: str, kind: str, verdicts: Mapping[str, Verdict]) -> 
     try:
         stated = verdicts[choice(content, "verdict", verdicts)]
     except UnparseableError:
-        if implied.passes:
+        against = tuple(name for name, verdict in verdicts.items() if not verdict.passes)
+        if implied.passes and not last_word(content, "verdict").startswith(against):
             raise
-        return Reading(None, assessment, findings)
-    if stated.passes == implied.passes:
-        return Reading(min(stated, implied, key=lambda verdict: verdict.score), assessment, findings)
+    else:
+        if stated.passes == implied.passes:
+            return Reading(min(stated, implied, key=lambda verdict: verdict.score), assessment, findings)
     if implied.passes:
         objection = assessment or answer_part(content).strip()
         findings += (Finding(kind=kind, severity=Severity.MAJOR, message=objection),)
@@ -111,9 +121,10 @@ def read_review(content: str) -> Reading:
 
 
 def claims_complete(content: str) -> bool:
-    return means_complete(last_text(content, "status"))
+    return means_complete(last_text(content, "status") or last_word(content, "status"))
 
 
 def means_complete(status: str) -> bool:
     """A worker that does not say is taken to claim a full proof, which the checks then test."""
-    return not word(status).startswith(("partial", "incomplete"))
+    said = _STATUS.search(status)
+    return said is None or said[0].lower() == "complete"

@@ -65,10 +65,13 @@ def read_scope(asked: Clauses, content: str) -> Reading:
     )
     if reading.verdict is None or not reading.verdict.passes:
         return reading
-    said = {element.attributes.get("number"): word(element.text) for element in elements(content, "clause")}
+    said = {
+        element.attributes.get("number"): word(element.text)
+        for element in elements(content, "clause", unclosed=True)
+    }
     unsettled = []
     for number, clause in enumerate(asked.clauses, 1):
-        if said.get(str(number)) == "open":
+        if said.get(str(number), "").startswith("open"):
             message = f'This is not settled: "{clause.quote[:300]}"'
             unsettled.append(Finding(kind="scope", severity=Severity.MAJOR, message=message))
     if unsettled:

@@ -134,6 +134,24 @@ formulas = st.builds(
 chatter = st.text("abc .,!:\n", max_size=30)
 
 
+@pytest.mark.parametrize(
+    ("reply", "kept"),
+    [
+        ("# T\n\na&#x200b;b&#13;c", "ab\nc"),
+        ("<https://a.b/%EF%B7%909%EF%B7%91>", r"a.b/\%EF"),
+        ("On [0, 1) see [a [b]](https://a.b).", r"On [0, 1) see a [b] (\texttt{https://a.b})."),
+        (document("**So**x\u0304"), r"\textbf{So}{\ensuremath{\bar{x}}}"),
+        ("\\begin{document}\n# End\\end{document}", r"\section*{End}\end{document}"),
+        (document("q" + "\u0331" * 5000), "q" + "\u0331" * 30 + "\n"),
+    ],
+    ids=["entities", "address", "brackets", "accent", "last line", "piled marks"],
+)
+def test_odd_text_is_normalised_in_one_go(reply, kept):
+    once = prepared(reply)
+    assert kept in once
+    assert prepared(once) == once
+
+
 @given(replies)
 def test_normalising_twice_changes_nothing(reply):
     once = prepared(reply)

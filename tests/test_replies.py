@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from qedflow.core.errors import UnparseableError
 from qedflow.core.scope import Clause, Clauses
 from qedflow.prompts.library import quoted
-from qedflow.tasks.replies import claims_complete, read_report, read_review
+from qedflow.tasks.replies import claims_complete, means_complete, read_report, read_review
 from qedflow.tasks.scope import read_scope
 
 MAJOR = '<finding severity="major" location="Lemma 2, where $x>0$">Fails if $a<b$.</finding>'
@@ -37,6 +37,7 @@ def test_the_last_verdict_wins():
     [
         "It is correct.",
         "<verdict>no_errors",
+        "<verdict>no_errors</verdict> On reflection: <verdict>has_err",
         "<verdict>no_errors, minor_gaps, has_errors or fundamentally_wrong</verdict>",
         "<think><verdict>no_errors</verdict></think>I could not decide.",
         "<think>Perhaps <verdict>no_errors</verdict>",
@@ -53,6 +54,8 @@ def test_a_reply_with_no_verdict_is_not_read_as_no_findings(reply):
         MAJOR,
         f"{MAJOR}<verdict>no_errors</verdict>",
         "Lemma 2 is false. <verdict>has_errors</verdict>",
+        "<verdict>no_errors</verdict> Wait, Lemma 2 is false. <verdict>has_errors",
+        "<verdict>**has_errors**: Lemma 2 is false</verdict>",
         '<finding severity="major">unclosed <verdict>no_errors</verdict>',
         '<finding severity="severe">Bad.</finding><verdict>no_errors</verdict>',
         '<finding severity="major" location="Lemma 2 is false"></finding><verdict>no_errors</verdict>',
@@ -70,11 +73,27 @@ def test_a_scope_verdict_must_follow_from_its_findings():
     assert read_scope(asked, settled).verdict.passes
     assert not read_scope(asked, f"{MAJOR}<verdict>misses_problem</verdict>").verdict.passes
     assert read_scope(asked, MAJOR + settled).verdict is None
+    for doubt in ('<clause number="1">open: no bound</clause>', '<clause number="1">open'):
+        assert read_scope(asked, settled + doubt).verdict is None
 
 
 def test_a_worker_that_admits_a_gap_does_not_claim_a_proof():
     assert not claims_complete("<manuscript>x</manuscript><status>Partial: step 3 is open</status>")
+    assert not claims_complete("<manuscript>x</manuscript><status>partial")
     assert claims_complete("<manuscript>x</manuscript><status>complete</status>")
+
+
+@pytest.mark.parametrize(
+    "status",
+    ["Status: partial\n", "# Status\n\n**PARTIAL**", "\ufeffpartial", "It is not complete.", "incomplete"],
+)
+def test_a_gap_is_admitted_in_any_wording(status):
+    assert not means_complete(status)
+
+
+@pytest.mark.parametrize("status", ["", "done", "Status: complete, by partial fractions"])
+def test_a_status_that_admits_no_gap_claims_a_proof(status):
+    assert means_complete(status)
 
 
 def test_quoting_leaves_mathematics_alone():

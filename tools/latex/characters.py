@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from itertools import groupby
 
 from pylatexenc.latexencode import get_builtin_uni2latex_dict
 
@@ -42,6 +43,8 @@ _ACCENTED = re.compile(f"([^\\s\\\\{{}}$%&#^_\u0300-\u036f\u20d7])([{''.join(_AC
 _INVISIBLE = re.compile(
     "[\x00-\x08\x0e-\x1f\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufdd0\ufdd1\ufe00-\ufe0f\ufeff]"
 )
+_MOST_MARKS = 30
+_SYMBOLS = re.compile(rf"[^\w\x00-\x7f]{{{_MOST_MARKS},}}")
 # What is left of \frac or \beta after a string parser took its backslash for an escape.
 _SWALLOWED = re.compile(
     r"\x0c(?=rac|orall|lat\b)|\x08(?=egin|eta|ar\b|inom|ig|oxed|oldsymbol|mod|ullet|ot\b)"
@@ -58,7 +61,13 @@ def clean(text: str) -> str:
     text = _SWALLOWED.sub(lambda found: _ESCAPE_LETTERS[found[0]], text)
     text = re.sub("\r\n?|[\x0b\x0c\x85\u2028\u2029]", "\n", text)
     text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return _INVISIBLE.sub("", text)
+    return _SYMBOLS.sub(_without_piled_marks, _INVISIBLE.sub("", text))
+
+
+def _without_piled_marks(symbols: re.Match[str]) -> str:
+    """Unicode normalisation sorts a letter's marks in quadratic time."""
+    runs = groupby(symbols[0], lambda character: unicodedata.category(character).startswith("M"))
+    return "".join("".join(run)[: _MOST_MARKS if marks else None] for marks, run in runs)
 
 
 def declare_unicode(tex: str) -> str:

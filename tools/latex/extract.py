@@ -18,7 +18,7 @@ _DOCUMENT_MARK = re.compile(
 )
 _BEFORE_CLASS = ("%", r"\RequirePackage", r"\PassOptionsTo", r"\pdfoutput", r"\DocumentMetadata")
 _PREAMBLE = re.compile(r"^[ \t]*\\(?:usepackage|newtheorem|(?:re)?newcommand|Declare|def\b|title)", re.M)
-_FENCE = re.compile(r"^[ \t]*(`{3,}|~{3,})[ \t]*([\w+-]*)[ \t\r]*$", re.MULTILINE)
+_FENCE = re.compile(r"^[ \t]*(`{3,}|~{3,})[ \t]*+([\w+-]*)[ \t\r]*$", re.MULTILINE)
 _REASONING = ("think", "thinking")
 _REPORTS = ("status", "summary")
 

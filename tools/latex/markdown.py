@@ -3,8 +3,10 @@
 import re
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_inline import StateInline, link
 from markdown_it.tree import SyntaxTreeNode
 
+from qedflow.tools.latex.characters import clean
 from qedflow.tools.latex.extract import STRUCTURE
 from qedflow.tools.latex.source import MAX_NESTING, masked, maths_spans, prose
 
@@ -20,6 +22,7 @@ _COMMAND = re.compile(
     rf"|\\(?:[a-zA-Z]+|['\"^~](?=[a-zA-Z{{]))(?:\*?(?:\[[^\]\n]{{0,200}}\])?{_GROUP})*|\\\\",
     re.DOTALL,
 )
+_LINK = re.compile(r"\[(?:[^\[\]]++|\[[^\[\]]*+\]){0,20}+\]\(\s*+<?https?://")
 # Two noncharacters, which cleaning has removed from the text, bracket the number of each protected piece.
 _SLOT = re.compile("\ufdd0(\\d+)\ufdd1")
 _ESCAPES = str.maketrans(
@@ -49,6 +52,9 @@ class TooDeepError(Exception):
 class _Parser(MarkdownIt):
     def validateLink(self, url: str) -> bool:
         return url.startswith(("http://", "https://"))  # k[x](t) is a field, not a link.
+
+    def normalizeLinkText(self, link: str) -> str:
+        return link  # Decoded, it could spell a slot.
 
 
 def is_markdown(body: str) -> bool:
@@ -87,28 +93,34 @@ def to_latex(body: str) -> str:
     latex = _render(_parse(text, tables=True))
     if _SLOT.findall(latex) != _SLOT.findall(text):
         latex = _render(_parse(text, tables=False))  # A row with too many cells loses the last ones.
-    return restore(latex).strip()
+    return clean(restore(latex)).strip()  # An entity, such as &#13;, can spell any character.
 
 
 def _parse(text: str, *, tables: bool) -> SyntaxTreeNode:
     parser = _Parser("commonmark", {"html": False, "maxNesting": MAX_NESTING + 10})
     # Indented text is a continuation far more often than code, and a rule under a line is not a heading.
     parser.enable(["table"] if tables else []).disable(["code", "lheading", "reference", "image"])
+    parser.inline.ruler.at("link", _link)
     tokens = parser.parse(text)
     if any(each.level > MAX_NESTING for token in tokens for each in (token, *(token.children or ()))):
         raise TooDeepError
     return SyntaxTreeNode(tokens)
 
 
-def _render(node: SyntaxTreeNode) -> str:
-    children = [_render(child) for child in node.children]
+def _link(state: StateInline, silent: bool) -> bool:
+    """The library's rule alone searches the whole paragraph from each bracket, as in ``[0, 1)``."""
+    return bool(_LINK.match(state.src, state.pos)) and link(state, silent)
+
+
+def _render(node: SyntaxTreeNode, before: SyntaxTreeNode | None = None) -> str:
+    children = list(map(_render, node.children, [None, *node.children]))
     inner = "".join(children)
     match node.type:
         case "text":
             return re.sub(r'(?<![^\s(])"', "``", node.content.translate(_ESCAPES)).replace('"', "''")
-        case "em" if _inside_word(node):
+        case "em" if _inside_word(before):
             return node.markup + inner + node.markup
-        case "strong" if _inside_word(node):
+        case "strong" if _inside_word(before):
             return node.markup + inner + node.markup
         case "code_inline":
             return rf"\texttt{{{node.content.translate(_ESCAPES)}}}"
@@ -137,9 +149,8 @@ def _render(node: SyntaxTreeNode) -> str:
     return _FORMS.get(node.type, "%s") % inner
 
 
-def _inside_word(node: SyntaxTreeNode) -> bool:
-    """Whether the stars are products or powers, as in ``a*b*c``."""
-    before = node.previous_sibling
+def _inside_word(before: SyntaxTreeNode | None) -> bool:
+    """Whether the stars after this node are products or powers, as in ``a*b*c``."""
     return (
         before is not None
         and before.type == "text"

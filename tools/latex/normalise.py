@@ -41,8 +41,12 @@ def normalise(manuscript: str) -> str:
         manuscript = _wrap(to_latex(manuscript) if is_markdown(manuscript) else manuscript)
     elif not DOCUMENT_CLASS.search(masked(manuscript)):
         manuscript = _preamble(manuscript[:start], manuscript[start:]) + manuscript[start:]
-    start = body_start(manuscript) or 0
-    return declare_unicode(manuscript[:start] + mend_stray_markdown(manuscript[start:])).strip() + "\n"
+    tex = declare_unicode(manuscript)
+    start = body_start(tex) or 0
+    # A heading on the last line must not take the document's end into its title.
+    closing = END_DOCUMENT.search(masked(tex), start)
+    end = closing.start() if closing else len(tex)
+    return (tex[:start] + mend_stray_markdown(tex[start:end]) + tex[end:]).strip() + "\n"
 
 
 def _wrap(body: str) -> str:
