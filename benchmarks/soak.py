@@ -25,12 +25,14 @@ from qedflow.core.folder import OutputFolder
 from qedflow.simulator.options import Fault
 
 STRATEGIES = {"portfolio": 0.7, "rlcr": 0.3}
-VICTIMS = {"supervisor": 0.08, "tree": 0.08, "server": 0.08, "runner": 0.08}
-"""Shares of the kills. The rest hit a problem's process, which is the cheapest to start again."""
+WHOLE = ("supervisor", "tree")
+PREFECT = ("server", "runner")
+SHARE = 0.06
+"""Of the kills, for each of those victims. The rest hit a problem's process, which is the cheapest to start again."""
 SETTINGS = {
     "QEDFLOW_MODEL": "qedflow-simulator",
     "QEDFLOW_PREFECT__PORT": "0",
-    "QEDFLOW_RUN__MAX_LIVE": "3",
+    "QEDFLOW_RUN__MAX_LIVE": "5",
     "QEDFLOW_TIMEOUTS__FIRST_TOKEN": "4s",
     "QEDFLOW_TIMEOUTS__IDLE": "4s",
     "QEDFLOW_TIMEOUTS__TOTAL": "8s",
@@ -38,7 +40,7 @@ SETTINGS = {
     "QEDFLOW_RETRIES__LONGEST_WAIT": "1s",
     "QEDFLOW_RLCR__MAX_ROUNDS": "1000",
 }
-ENDLESS = "endless"
+ENDLESS = ("endless-1", "endless-2", "endless-3")
 """Unsolvable until the last kill, so that there is always work to cut short."""
 PATIENCE = 300
 
@@ -55,12 +57,13 @@ class StuckError(Exception):
     pass
 
 
-def plan_kills(dice: random.Random, count: int) -> list[Kill]:
-    """Of each kind of victim, every fourth gets SIGTERM."""
-    numbers = {victim: round(share * count) for victim, share in VICTIMS.items()}
+def plan_kills(dice: random.Random, count: int, prefect: bool) -> list[Kill]:
+    """Of each kind of victim, every third gets SIGTERM."""
+    victims = (*WHOLE, *PREFECT) if prefect else WHOLE
+    numbers = dict.fromkeys(victims, round(SHARE * count))
     numbers["problem"] = count - sum(numbers.values())
     kills = [
-        Kill(victim, signal.SIGTERM if n % 4 == 3 else signal.SIGKILL, dice.uniform(0, 4), dice.random())
+        Kill(victim, signal.SIGTERM if n % 3 == 2 else signal.SIGKILL, dice.uniform(0, 3), dice.random())
         for victim, number in numbers.items()
         for n in range(number)
     ]
@@ -68,7 +71,8 @@ def plan_kills(dice: random.Random, count: int) -> list[Kill]:
 
 
 class Soak:
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, prefect: bool) -> None:
+        self.prefect = prefect
         self.dice = random.Random(seed)
         self.counts: Counter[str] = Counter()
         self.struck: Counter[str] = Counter()
@@ -92,16 +96,17 @@ class Trial:
 
     def __init__(self, soak: Soak, stack: ExitStack, folder: Path, strategy: str, solvable: int) -> None:
         self._soak = soak
-        self._ids = [ENDLESS, *(f"prob-{n:03d}" for n in range(1, solvable + 1))]
+        self._ids = [*ENDLESS, *(f"prob-{n:03d}" for n in range(1, solvable + 1))]
         folder.mkdir(parents=True)
         problems = [{"id": name, "latex": f"Prove claim {n}."} for n, name in enumerate(self._ids)]
         (folder / "problems.json").write_text(json.dumps({"problems": problems}))
         options = [f"--seed={soak.dice.randrange(10**6)}", "--miss-rate=0.1", "--false-alarm-rate=0.05"]
-        options += [f"--fate={ENDLESS},progress=advanced", "--fate=*,solved_in=2"]
+        options += [*(f"--fate={name},progress=advanced" for name in ENDLESS), "--fate=*,solved_in=2"]
         self._replicas = [stack.enter_context(simulator(options)) for _ in range(2)]
         urls = ",".join(str(replica.base_url.join("/v1")) for replica in self._replicas)
         arguments = ["problems.json", "--offline", "--strategy", strategy]
-        self._run = Run(folder, arguments, SETTINGS | {"QEDFLOW_BASE_URL": urls})
+        settings = SETTINGS | {"QEDFLOW_BASE_URL": urls, "QEDFLOW_PREFECT__ENABLED": str(soak.prefect)}
+        self._run = Run(folder, arguments, settings)
         stack.callback(self._run.kill)
         self._audit = Audit(self._ids, soak.counts)
         self._since = time.time()
@@ -119,7 +124,7 @@ class Trial:
         send(victims, kill.how)
         self._soak.kills[f"{kill.victim}, {kill.how.name}"] += 1
         self._soak.say(f"{self._soak.kills.total():3d} {kill.how.name} {kill.victim}")
-        whole = kill.victim in ("supervisor", "tree")
+        whole = kill.victim in WHOLE
         if kill.victim == "tree" and kill.how is signal.SIGKILL:
             self._run.kill()
         if not wait_for(lambda: not self._run.processes() if whole else all(map(is_still, victims)), 60):
@@ -136,7 +141,8 @@ class Trial:
         for replica in self._replicas:
             replica.delete("/simulator/faults").raise_for_status()
             replica.patch("/simulator/options", json={"latency": 0.1}).raise_for_status()
-            replica.put(f"/simulator/fates/{ENDLESS}", json={"solved_in": 1}).raise_for_status()
+            for name in ENDLESS:
+                replica.put(f"/simulator/fates/{name}", json={"solved_in": 1}).raise_for_status()
         if not wait_for(self._is_done, 2 * PATIENCE):
             raise StuckError("the run did not end")
         if not wait_for(lambda: not self._run.processes(), 15):
@@ -178,15 +184,15 @@ class Trial:
             if busy and (victims := self._victims(kill, busy[int(kill.choice * len(busy))])):
                 return victims
             progress = OutputFolder(self._run.out).progress
-            if busy and kill.victim != "problem" and json.loads(progress.read_text())["ui"] is None:
+            if busy and kill.victim in PREFECT and json.loads(progress.read_text())["ui"] is None:
                 self._restart("starts to bring Prefect back")  # Three quick deaths end it for that start.
             if time.monotonic() > give_up_at:
                 raise StuckError(f"no call was in flight for {PATIENCE} s")
-            time.sleep(0.25)
+            time.sleep(0.5)
         return []
 
     def _victims(self, kill: Kill, problem: str) -> list[psutil.Process]:
-        if kill.victim in ("server", "runner"):
+        if kill.victim in PREFECT:
             return self._run.processes(f"qedflow.flows.prefect_{kill.victim}")
         holder = OutputFolder(self._run.out).problem_lock(problem).holder()
         supervisor, processes = self._run.supervisor.pid, self._run.processes()
@@ -195,18 +201,21 @@ class Trial:
         return [process for process in processes if kill.victim == "tree" or process.pid == supervisor]
 
 
-def run_soak(soak: Soak, root: Path, count: int) -> None:
-    plan, numbers = plan_kills(soak.dice, count), itertools.count(1)
+def run_soak(soak: Soak, root: Path, count: int, seconds: float) -> None:
+    plan, numbers = plan_kills(soak.dice, count, soak.prefect), itertools.count(1)
     for strategy, share in zip(STRATEGIES, itertools.accumulate(STRATEGIES.values()), strict=True):
-        while (left := round(share * count) - soak.kills.total()) > 0:
+        stop_at = soak.began + share * seconds
+        while (left := round(share * count) - soak.kills.total()) > 0 and time.monotonic() < stop_at:
             with ExitStack() as stack:
                 folder = root / f"{next(numbers)}-{strategy}"
                 soak.say(folder.name)
-                trial = Trial(soak, stack, folder, strategy, solvable=1 + left // 7)
+                trial = Trial(soak, stack, folder, strategy, solvable=1 + left // 10)
                 for kill in plan[soak.kills.total() :][:left]:
-                    if not trial.strike(kill):
+                    if time.monotonic() > stop_at or not trial.strike(kill):
                         break
                 trial.finish()
+    if soak.kills.total() < count:
+        soak.note([f"too short a soak: there was time for {soak.kills.total()} of {count} kills"])
     if spared := [fault.value for fault in Fault if not soak.struck[fault]]:
         soak.note([f"too short a soak: no request met {', '.join(spared)}"])
 
@@ -216,18 +225,21 @@ def main() -> int:
     parser.add_argument("folder", type=Path, help="a new folder for the runs, which are kept")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--minutes", type=float, default=60, help="no kill is begun after this long")
+    parser.add_argument("--prefect", action=argparse.BooleanOptionalAction, default=True)
     arguments = parser.parse_args()
     if arguments.folder.exists():
         parser.error(f"{arguments.folder} exists; name a new folder")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the runs are ended too.
-    soak = Soak(arguments.seed)
+    soak = Soak(arguments.seed, arguments.prefect)
     try:
-        run_soak(soak, arguments.folder.absolute(), arguments.kills)
+        run_soak(soak, arguments.folder.absolute(), arguments.kills, 60 * arguments.minutes)
     except StuckError as error:
         soak.note([str(error)])
     report = {
         "simulated": True,
         "seed": arguments.seed,
+        "prefect": arguments.prefect,
         "seconds": round(time.monotonic() - soak.began),
         "kills": dict(sorted(soak.kills.items())),
         "faults": {fault.value: soak.struck[fault] for fault in Fault},
