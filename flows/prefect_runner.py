@@ -1,9 +1,12 @@
 """The Prefect runner: it registers the deployments, and starts a process for each of their runs."""
 
+import asyncio
 import os
+import signal
+from typing import Any
 
-from prefect import serve
 from prefect.deployments.runner import RunnerDeployment
+from prefect.runner import Runner
 from prefect.types.entrypoint import EntrypointType
 
 from qedflow.core.settings import MOST_LIVE_PROBLEMS
@@ -15,20 +18,30 @@ _SPARE_PROCESSES = 8
 """For benchmark flows, and problems that an operator retries while the others are live."""
 
 
+class _AbruptRunner(Runner):
+    """Told to stop, Prefect's own takes no new problem and spends minutes cancelling the live ones.
+
+    A dead one is replaced at once, and its problems carry on.
+    """
+
+    def handle_sigterm(self, *args: Any, **kwargs: Any) -> None:
+        os._exit(128 + signal.SIGTERM)
+
+
 def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # As abrupt as SIGTERM.
     name = os.environ[DEPLOYMENT_VARIABLE]
-    deployments = [
-        RunnerDeployment.from_flow(flow, name, entrypoint_type=EntrypointType.MODULE_PATH)
-        for flow in (benchmark, problem)
-    ]
-    serve(
-        *deployments,
+    runner = _AbruptRunner(
         limit=MOST_LIVE_PROBLEMS + _SPARE_PROCESSES,
         pause_on_shutdown=False,
-        print_starting_message=False,
         query_seconds=1,
         prefetch_seconds=0,
     )
+    for flow in (benchmark, problem):
+        runner.add_deployment(
+            RunnerDeployment.from_flow(flow, name, entrypoint_type=EntrypointType.MODULE_PATH)
+        )
+    asyncio.run(runner.start())
 
 
 if __name__ == "__main__":
