@@ -28,7 +28,7 @@ STRATEGIES = {"portfolio": 0.7, "rlcr": 0.3}
 WHOLE = ("supervisor", "tree")
 PREFECT = ("server", "runner")
 SHARE = 0.06
-"""Of the kills, for each of those victims. The rest hit a problem's process, which is the cheapest to start again."""
+"""Of the kills, for each of those. The rest hit a problem's process, the cheapest to start again."""
 SETTINGS = {
     "QEDFLOW_MODEL": "qedflow-simulator",
     "QEDFLOW_PREFECT__PORT": "0",

@@ -61,7 +61,9 @@ class Run:
         self._command = [*QEDFLOW, "run", *arguments, "--out", "out"]
         self._mark = uuid.uuid4().hex
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("QEDFLOW_", "PREFECT_"))}
-        self._environment = {**inherited, **settings, "SOAK_MARK": self._mark}
+        scratch = folder / "tmp"  # A killed process cannot remove its temporary files.
+        scratch.mkdir()
+        self._environment = {**inherited, **settings, "TMPDIR": str(scratch), "SOAK_MARK": self._mark}
         self.start()
 
     def start(self) -> None:
