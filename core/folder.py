@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from qedflow.core.errors import InputError
-from qedflow.core.files import write_atomically
+from qedflow.core.files import PARTIAL_SUFFIX, write_atomically
 from qedflow.core.locks import Lock
 from qedflow.core.manifest import FORMAT, Manifest
 from qedflow.core.results import Entry, Results
@@ -100,6 +100,12 @@ class OutputFolder:
     def problem_lock(self, stem: str, wait: float = 0.0) -> Lock:
         message = f"Another process is working on {stem} in {self.root}."
         return Lock(self.state / "journals" / f"{stem}.lock", message, wait=wait)
+
+    def remove_unrenamed(self) -> None:
+        """Files that a kill left half written. Only while no problem is live."""
+        for place in ("", "drafts/", "drafts/partial/", "state/", "state/journals/"):
+            for path in self.root.glob(f"{place}.*{PARTIAL_SUFFIX}"):
+                path.unlink(missing_ok=True)
 
     def read_manifest(self) -> Manifest:
         try:

@@ -12,7 +12,7 @@ from typing import Any
 from qedflow.core.clock import Deadline
 from qedflow.core.durations import format_duration
 from qedflow.core.errors import InputError, JournalError
-from qedflow.core.files import PARTIAL_SUFFIX, make_folder
+from qedflow.core.files import make_folder
 from qedflow.core.folder import OutputFolder
 from qedflow.core.frozen import sha256
 from qedflow.core.journal import Journal
@@ -178,8 +178,6 @@ def _remove_leftovers(folder: OutputFolder) -> None:
     if not any(
         folder.problem_lock(path.stem).holder() is not None for path in folder.state.glob("journals/*.lock")
     ):
-        for place in ("", "drafts/", "state/", "state/journals/"):
-            for path in folder.root.glob(f"{place}.*{PARTIAL_SUFFIX}"):
-                path.unlink(missing_ok=True)
+        folder.remove_unrenamed()
         for path in folder.state.glob(f"{folder.broker.name}*"):
             path.unlink(missing_ok=True)

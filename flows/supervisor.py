@@ -182,6 +182,8 @@ class Supervisor:
             await close_problems(
                 self._view, problems, self._clock, cause=cause, stopped=stopped, patience=patience
             )
+            if not self._any_live():
+                folder.remove_unrenamed()
             self._save_notes()
             self._reports.write_all(running=False)
             self._watcher.update(self._view)

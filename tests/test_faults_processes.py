@@ -102,7 +102,7 @@ def test_a_run_outlives_each_part_of_prefect_and_then_prefect_itself(tmp_path, s
         assert len(listed) == 3
         stuck = holder(out, "stuck")
         time.sleep(dice.uniform(0, 2))
-        kill([psutil.Process(stuck).parent()])
+        psutil.Process(stuck).parent().terminate()  # Prefect's own answer is to cancel every live problem.
         wait_for(lambda: "runner stopped" in run.output, "a new runner")
 
         # The new runner does not know this process, so only the supervisor can pass the Cancel on.
@@ -161,7 +161,10 @@ def test_a_signal_at_any_stage_leaves_answers_on_disk_and_a_run_to_resume(tmp_pa
     with Command(tmp_path, *arguments, env=environment) as run:
         await_accepted(out, "easy")
         wait_for(lambda: calls(simulator, "long", outcome="hang"), "the hung call")
+        (out / "drafts/partial").mkdir(exist_ok=True)
+        (out / "drafts/partial/.long.tex.1.partial").touch()  # As a killed problem's process leaves it.
         assert stop(run, how) == 128 + how
+    assert not list(out.rglob("*.partial"))
     assert [(e["state"], e["answer"]) for e in results(out).values()] == [
         ("finished", "accepted"),
         ("pending", "blank"),
