@@ -9,30 +9,19 @@ import os
 import subprocess
 import sys
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
-import httpx
+from rig import ENVIRONMENT, QEDFLOW, new_folder, served, simulator
 
-QEDFLOW = (sys.executable, "-m", "qedflow")
 SOLVABLE, HOPELESS = "solvable", ("hopeless-1", "hopeless-2")
 TARGET = 0.85
-# The user's own endpoints and settings must not reach the run.
-ENVIRONMENT = {
-    name: value for name, value in os.environ.items() if not name.startswith(("QEDFLOW_", "PREFECT_"))
-}
 
 
-@contextmanager
 def replica(slots, latency):
-    fates = ("--fate", "*", "--fate", f"{SOLVABLE},solved_in=1")
-    command = [*QEDFLOW, "simulate", "--port", "0", "--slots", str(slots), "--latency", str(latency), *fates]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=ENVIRONMENT) as process:
-        try:
-            line = next(line for line in process.stdout if "QEDFLOW_BASE_URL=" in line)
-            yield line.split("QEDFLOW_BASE_URL=")[1].split()[0]
-        finally:
-            process.terminate()
+    return simulator(
+        "--slots", slots, "--latency", latency, "--fate", "*", "--fate", f"{SOLVABLE},solved_in=1"
+    )
 
 
 def run(folder, urls, deadline):
@@ -45,10 +34,6 @@ def run(folder, urls, deadline):
     )
     command = [*QEDFLOW, "run", "problems.json", "--out", "out", "--deadline", deadline]
     subprocess.run(command, cwd=folder, env=ENVIRONMENT, check=True)
-
-
-def served(url):
-    return httpx.get(f"{url.removesuffix('/v1')}/simulator/served", trust_env=False).json()
 
 
 def share_busy(calls, slots, start, end):
@@ -83,10 +68,7 @@ def main():
     parser.add_argument("--latency", type=float, default=8, help="seconds per call")
     parser.add_argument("--deadline", default="4m")
     arguments = parser.parse_args()
-    folder, slots = arguments.folder, arguments.slots
-    if folder.exists():
-        parser.error(f"{folder} exists; name a new folder")
-    folder.mkdir(parents=True)
+    folder, slots = new_folder(parser, arguments.folder), arguments.slots
     with ExitStack() as stack:
         urls = [stack.enter_context(replica(slots, arguments.latency)) for _ in range(2)]
         run(folder, urls, arguments.deadline)
