@@ -13,8 +13,6 @@ from typing import Annotated
 
 import typer
 
-from qedflow.core.clock import SystemClock
-
 # A wide search would go on paying for an unsolved problem until the deadline.
 ENDPOINT_OPTIONS = ("--strategy", "rlcr", "--deadline", "20m")
 # A minute of the ten is left for the server to start and stop.
@@ -135,7 +133,7 @@ def _path_option(options: Sequence[str], name: str) -> Path | None:
 
 
 def _new_folder() -> Path:
-    started = datetime.fromtimestamp(SystemClock().now()).astimezone()
+    started = datetime.now().astimezone()
     return Path("out") / f"demo-{started:%Y%m%d-%H%M%S}"
 
 

@@ -1,5 +1,6 @@
 """The ``qedflow`` command. Each command imports what it needs when it runs, so that ``--help`` is quick."""
 
+import gc
 import sys
 from typing import Annotated
 
@@ -88,6 +89,7 @@ def _options(
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # Loading makes many objects and no garbage.
     try:
         app(prog_name="qedflow")
     except QedflowError as error:

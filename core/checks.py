@@ -85,6 +85,10 @@ class Check(StepResult):
     def objects(self) -> bool:
         return any(finding.blocking for finding in self.findings)
 
+    def in_brief(self) -> "Check":
+        """For keeping in memory. Assessments are most of a long run's bulk, and only people read them."""
+        return self.model_copy(update={"assessment": ""})
+
     def headline(self) -> str:
         if self.verdict is None:
             return f"void: {self.fault or 'the verdict does not follow from the findings'}"

@@ -1,5 +1,6 @@
 """Where a problem stands: its journal's records, folded."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from qedflow.core.admission import Admission
@@ -28,6 +29,7 @@ class Standing:
     drafts: dict[str, Draft] = field(default_factory=dict)
     """By hash, in the order they were last written."""
     checks: dict[str, list[Check]] = field(default_factory=dict)
+    """In brief. ``in_full`` reads their assessments back."""
     rulings: dict[str, Ruling] = field(default_factory=dict)
     """The latest ruling on each hash."""
     admissions: list[Admission] = field(default_factory=list)
@@ -49,6 +51,8 @@ class Standing:
         return bool(rows)
 
     def _apply(self, record: Record) -> None:
+        if isinstance(record, Check):
+            record = record.in_brief()
         if isinstance(record, StepResult):
             self.steps.append(record)
         self.notebook.note(record)
@@ -134,6 +138,10 @@ class Standing:
 
     def open_findings(self, draft: Draft) -> list[Finding]:
         return [*draft.findings, *self.ledger.standing(draft.sha256)]
+
+
+def in_full(journal: Journal, checks: Iterable[Check]) -> list[Check]:
+    return [journal.find(Check, check.key) or check for check in checks]
 
 
 def lost_attempt(start: AttemptStart) -> Attempt:

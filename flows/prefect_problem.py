@@ -13,12 +13,11 @@ from prefect.settings import get_current_settings
 
 from qedflow.core.errors import QedflowError
 from qedflow.core.folder import OutputFolder
+from qedflow.core.imports import loading
 from qedflow.core.recorder import Recorder
 from qedflow.core.records import Status, Stop
 from qedflow.flows.prefect_api import PROBLEM_FLOW, PrefectApi, PrefectUnavailableError, Shown
-from qedflow.flows.prefect_executor import PrefectExecutor
 from qedflow.flows.prefect_host import served_root
-from qedflow.flows.problem_process import run_problem
 from qedflow.flows.stops import CANCELLED, INTERRUPTED, shown_as
 
 
@@ -30,6 +29,11 @@ async def problem(run: str, problem: str) -> State[Any]:
         run: The run's output folder, relative to the served folder.
         problem: The problem's file name, without `.tex`.
     """
+    # Here, so that the runner, which only registers this flow, does not hold them too.
+    with loading():
+        from qedflow.flows.prefect_executor import PrefectExecutor
+        from qedflow.flows.problem_process import run_problem
+
     executors: list[PrefectExecutor] = []
 
     def make_executor(recorder: Recorder) -> PrefectExecutor:

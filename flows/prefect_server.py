@@ -9,6 +9,7 @@ from pathlib import Path
 
 import uvicorn
 
+from qedflow.core.imports import loading
 from qedflow.flows.prefect_database import set_aside_if_damaged
 
 
@@ -20,9 +21,11 @@ def main(descriptor: int) -> None:
         # Prefect unpacks its UI beside its own code, which an installed copy may not be able to write.
         if not os.access(Path(spec.origin).parent / "server", os.W_OK):
             os.environ["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = scratch
-        from prefect.server.api.server import create_app
+        with loading():
+            from prefect.server.api.server import create_app
 
-        config = uvicorn.Config(create_app(final=True), log_level="warning", timeout_graceful_shutdown=1)
+            app = create_app(final=True)
+        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)
         uvicorn.Server(config).run(sockets=[socket.socket(fileno=descriptor)])
 
 

@@ -16,6 +16,7 @@ from qedflow.core.ledger import Adjudication
 from qedflow.core.problem import Problem
 from qedflow.core.records import Attempt, Decision, Status
 from qedflow.core.screening import Screening
+from qedflow.core.standing import in_full
 from qedflow.flows.notices import gate_notices
 from qedflow.flows.office import Office
 from qedflow.flows.trial import try_gate
@@ -99,7 +100,7 @@ def _report(
     ruling = desk.journal.find(Ruling, f"{lineage}/gate/ruling")
     screened = desk.journal.find(Decision, f"{lineage}/screening")
     terms = next((terms for terms in standing.admissions if terms.key.startswith(f"{lineage}/")), None)
-    checks = standing.checks.get(name, [])
+    checks = in_full(desk.journal, standing.checks.get(name, ()))
     hearings = [step for step in standing.steps if isinstance(step, Adjudication)]
     passed = ruling is not None and ruling.accepted
     typesets = typeset.compiles and not any(map(bars_acceptance, typeset.findings))

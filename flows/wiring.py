@@ -29,7 +29,7 @@ async def real_world(
         yield World(
             clock,
             transport,
-            PdfLatex(settings.latex),
+            PdfLatex(settings.latex, folder.state),
             broker,
             executor,
             sandbox,

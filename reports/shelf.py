@@ -14,7 +14,7 @@ from qedflow.core.errors import DiskFullError, JournalError
 from qedflow.core.journal import Journal
 from qedflow.core.ledger import Adjudication
 from qedflow.core.results import Answer, Entry
-from qedflow.core.standing import Standing
+from qedflow.core.standing import Standing, in_full
 from qedflow.reports.allowance import Absent, Allowance, pack
 from qedflow.reports.manuscript import LONGEST, source, typeset
 from qedflow.reports.pages import environment
@@ -148,7 +148,9 @@ def _in_order(problem: ProblemView, entry: Entry | None) -> Iterator[Shelved]:
 
 def _add_findings(item: Shelved, allowance: Allowance) -> None:
     def make() -> tuple[str, float]:
-        html = environment().get_template("checks.html.j2").render(item=item, by_status=by_status)
+        with closing(Journal.open(item.problem.journal)) as journal:
+            said = {check.key: check.assessment for check in in_full(journal, item.checks)}
+        html = environment().get_template("checks.html.j2").render(item=item, by_status=by_status, said=said)
         return pack(html), 150 + len(html) / (4 if item.tags else 40)
 
     # Journals only grow, so these times tell every state of a draft's checks from every other.
@@ -158,7 +160,10 @@ def _add_findings(item: Shelved, allowance: Allowance) -> None:
     )
     gate = (item.terms is None, len(item.hearings), ledger, item.revoked, item.ruling and item.ruling.at)
     key = (item.problem.journal, item.draft.sha256, times, gate, bool(item.tags))
-    item.findings = allowance.take("findings", key, make)
+    try:
+        item.findings = allowance.take("findings", key, make)
+    except (JournalError, DiskFullError):
+        item.findings = Absent.UNREADABLE
 
 
 def _manuscript(item: Shelved, part: str, allowance: Allowance) -> str | Absent:

@@ -1,5 +1,6 @@
 """The checks, the notice and ``qedflow check``, with real pdflatex."""
 
+import asyncio
 import io
 import json
 import subprocess
@@ -12,6 +13,7 @@ from typer.testing import CliRunner
 from qedflow.cli.check import check
 from qedflow.core.errors import ConfigError, InputError
 from qedflow.core.settings import LatexSettings
+from qedflow.core.turns import one_of
 from qedflow.tools.latex.compiler import PdfLatex, require_tex
 from qedflow.tools.latex.notice import with_notice
 
@@ -49,6 +51,12 @@ async def test_a_bare_body_compiles_and_is_not_compiled_again():
     typeset = await compiler.check(r"\begin{lemma}$1<2$.\end{lemma}\begin{proof}Count.\end{proof}")
     assert (typeset.shippable, typeset.pages, typeset.findings) == (True, 1, ())
     assert await compiler.render(typeset.tex) is typeset
+
+
+@slow
+async def test_a_line_that_overflows_tex_is_named_as_the_cause():
+    (finding,) = (await checked(document("x" * 300_000))).findings
+    assert "line is too long" in finding.message
 
 
 async def test_each_error_comes_with_its_line():
@@ -188,3 +196,19 @@ def test_the_command_refuses_bad_files_and_never_overwrites_its_input(tmp_path):
     for arguments in (["absent.tex"], ["big.tex"], ["own.tex", "--out", "."]):
         assert isinstance(run_check(*arguments).exception, InputError)
     assert (tmp_path / "own.tex").read_text() == "Mine."
+
+
+async def test_processes_that_share_a_folder_take_turns_and_none_waits_for_ever(tmp_path):
+    inside, most = 0, []
+
+    async def work(patience):
+        nonlocal inside
+        async with one_of(2, tmp_path / "tex", patience):
+            most.append(inside := inside + 1)
+            await asyncio.sleep(0.02)
+            inside -= 1
+
+    await asyncio.gather(*(work(60) for _ in range(5)))
+    assert (len(most), max(most)) == (5, 2)
+    await asyncio.gather(*(work(0) for _ in range(3)))
+    assert max(most) == 3

@@ -41,7 +41,8 @@ async def develop(desk: Desk, name: str, brief: Brief) -> Candidate | None:
     checks = await reviews(range(1, at_once + 1))
     if draft.complete and not checks[0].objects:
         checks += await reviews(range(at_once + 1, wanted + 1))
-    return Candidate(name, draft, tuple(checks), sketch(desk.journal.text(draft.sha256)))
+    kept = tuple(check.in_brief() for check in checks)
+    return Candidate(name, draft, kept, sketch(desk.journal.text(draft.sha256)))
 
 
 async def contend(desk: Desk, key: str, finalists: Sequence[Candidate], tries: int) -> Outcome:

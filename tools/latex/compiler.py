@@ -6,11 +6,13 @@ import os
 import re
 import signal
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 from qedflow.core.errors import ConfigError, DiskFullError
 from qedflow.core.findings import Finding, Severity, Typeset
 from qedflow.core.settings import LatexSettings
+from qedflow.core.turns import one_of
 from qedflow.tools.latex import log as texlog
 from qedflow.tools.latex.characters import clean, unprintable
 from qedflow.tools.latex.extract import extract
@@ -29,9 +31,13 @@ from qedflow.tools.latex.sandbox import (
 from qedflow.tools.latex.source import MAX_NESTING, masked, nesting_depth
 
 MAX_BYTES = 1_000_000
+_LONG_LINE = 190_000  # TeX Live's buffer holds 200,000 bytes, and overflowing it leaves nothing in the log.
 _MAX_PASSES = 4
 _REMEMBERED = 4
 _MAX_CONCURRENT = 4
+_MAX_SHARED = 8
+_LONGEST_WAIT = 20.0
+"""For a turn. Other problems' manuscripts may be looping until their timeout."""
 _REPRODUCIBLE = r"\pdfinfoomitdate=1 \pdftrailerid{}\pdfsuppressptexinfo=-1 \pdfsetrandomseed 1 "
 _REFERS = re.compile(r"\\(?:(?:eq|page|auto|c|C)?ref|cite[pt]?|tableofcontents)\b")
 _TOO_DEEP = f"Braces, environments or lists nest over {MAX_NESTING} levels deep. Close or flatten them."
@@ -46,9 +52,12 @@ def require_tex() -> None:
 class PdfLatex:
     """A ``Compiler``. Whatever is wrong with the text is a finding; only a fault of the machine raises."""
 
-    def __init__(self, settings: LatexSettings) -> None:
+    def __init__(self, settings: LatexSettings, shared: Path | None = None) -> None:
+        """Compilers that name the same ``shared`` folder take turns, so TeX never crowds out the streams."""
         self._settings = settings
-        self._slots = asyncio.Semaphore(min(os.cpu_count() or 1, _MAX_CONCURRENT))
+        self._cores = min(os.cpu_count() or 1, _MAX_SHARED)
+        self._shared = shared
+        self._slots = asyncio.Semaphore(min(self._cores, _MAX_CONCURRENT))
         self._recent: dict[str, Typeset] = {}
 
     async def check(self, reply: str) -> Typeset:
@@ -63,7 +72,8 @@ class PdfLatex:
             return refusal
         if tex in self._recent:
             return self._recent[tex]
-        async with self._slots:
+        turn = one_of(self._cores, self._shared / "tex", _LONGEST_WAIT) if self._shared else nullcontext()
+        async with self._slots, turn:
             try:
                 typeset = await self._compile(tex)
             except TimeoutError:
@@ -127,6 +137,8 @@ class PdfLatex:
         if status:
             if errors := texlog.errors(log, tex):
                 return Typeset(tex=tex, compiles=False, pages=None, findings=tuple(errors))
+            if max(map(len, tex.encode().split(b"\n"))) > _LONG_LINE:
+                return _failed(tex, "compile_error", "A line is too long for TeX to read. Break it up.")
             return _failed(tex, "compile_error", f"TeX stopped with status {status}: {log[-300:].strip()}")
         pdf = space.read("pdf")
         if not pdf and "No pages of output" in log:

@@ -2,11 +2,13 @@
 
 import io
 import re
+from typing import TYPE_CHECKING
 
-from pypdf import PageObject, PdfReader
-from pypdf.errors import PyPdfError
-
+from qedflow.core.imports import without
 from qedflow.tools.latex.source import masked
+
+if TYPE_CHECKING:
+    from pypdf import PageObject
 
 _SHOWN = re.compile(rb"\(((?:[^()\\]|\\.)*)\)")
 _NOT_TEXT = re.compile(
@@ -17,6 +19,9 @@ _NOT_TEXT = re.compile(
 
 def inspect(pdf: bytes, tex: str) -> tuple[int, bool] | None:
     """The page count, and whether there is text beyond headings and page numbers. None if unreadable."""
+    with without("cryptography", "Crypto", "PIL", "fontTools"):
+        from pypdf import PdfReader
+        from pypdf.errors import PyPdfError
     try:
         pages = PdfReader(io.BytesIO(pdf)).pages
         body = masked(tex).partition(r"\begin{document}")[2] or tex
@@ -25,7 +30,7 @@ def inspect(pdf: bytes, tex: str) -> tuple[int, bool] | None:
         return None  # A document can write raw PDF objects, and pypdf fails on bad ones in many ways.
 
 
-def _has_text(page: PageObject) -> bool:
+def _has_text(page: "PageObject") -> bool:
     # pdfTeX writes glyphs as plain strings. Reading those is far quicker than extracting the text.
     contents = page.get_contents()
     shown = b"".join(_SHOWN.findall(contents.get_data()[:20_000])) if contents is not None else b""

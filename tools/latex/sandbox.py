@@ -89,7 +89,9 @@ async def run_pass(tex: Installation, space: Workspace, prelude: str, *, draft: 
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.DEVNULL,
             stderr=trace,
-            start_new_session=True,  # Ctrl-C in the terminal must not look like a fault in the manuscript.
+            # Ctrl-C in the terminal must not look like a fault in the manuscript. Not a new session, since
+            # Linux would give that as much of the processor as the whole run.
+            process_group=0,
         )
     try:
         while process.returncode is None:

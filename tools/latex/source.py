@@ -1,6 +1,7 @@
 """Reading LaTeX source without running it. The text is untrusted, so no scan recurses."""
 
 import re
+from functools import lru_cache
 
 MAX_NESTING = 100
 
@@ -22,6 +23,7 @@ _MATHS_MARK = re.compile(rf"\\(?:begin|end)\{{{_DISPLAYS}\}}|\\.|\$\$?|[{{}}]|\n
 _CLOSERS = {"$": "$", "$$": "$$", r"\(": r"\)", r"\[": r"\]"}
 
 
+@lru_cache(maxsize=4)  # One manuscript is asked about a dozen times in a row.
 def masked(text: str) -> str:
     """The text with comments, verbatim and URLs blanked out. Offsets and line numbers are unchanged."""
     return _INERT.sub(lambda found: re.sub(".", " ", found[0]) if found["inert"] else found[0], text)
