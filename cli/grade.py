@@ -50,7 +50,7 @@ def grade(
                 problems=problems,
                 out=out,
                 hidden=hide or (),
-                on_graded=lambda answer: say(console, f"Read {answer.file}.", "dim") if answer.file else None,
+                on_graded=lambda answer: say(console, f"Done: {answer.file}", "dim") if answer.file else None,
             )
         )
     for note in grades.notes:

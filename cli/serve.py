@@ -44,7 +44,9 @@ def serve(
         say(console, f"Serving {served.root}" + (f". Settings are read from {edited}" if edited else ""))
         say(console, f"Prefect UI: {url}")
 
-    with TerminalWatcher(console).showing():
+    watcher = TerminalWatcher(console)
+    watcher.ui_starting()
+    with watcher.showing():
         try:
             asyncio.run(serve_folder(served, address, path, adopted, ready))
         except (PermissionError, FileExistsError, NotADirectoryError) as error:

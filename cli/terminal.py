@@ -141,6 +141,9 @@ class TerminalWatcher(logging.Handler):
         cause = f" {record.exc_info[1]!r}" if record.exc_info else ""
         say(self._console, record.getMessage() + cause, "yellow")
 
+    def ui_starting(self) -> None:
+        say(self._console, "Waiting for Prefect, which can take a minute to start.")
+
     def ui_ready(self, url: str) -> None:
         say(self._console, f"Prefect UI: {url}")
 

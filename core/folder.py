@@ -111,10 +111,9 @@ class OutputFolder:
         try:
             manifest = Manifest.model_validate_json(self.manifest.read_bytes())
         except (FileNotFoundError, NotADirectoryError):
-            inner = sorted(self.root.glob("*/state/run.json"))
-            hint = (
-                f"Name a run inside it, such as {inner[-1].parents[1]}." if inner else "Give a run's --out."
-            )
+            hint = "Give a run's --out or, for a run in S3, its local folder."
+            if inner := sorted(self.root.glob("*/state/run.json")):
+                hint = f"Name a run inside it, such as {inner[-1].parents[1]}."
             raise InputError(
                 f"{self.root} is not a run's output folder: it has no state/run.json. {hint}"
             ) from None

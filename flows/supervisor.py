@@ -34,6 +34,8 @@ DISK_WAS_FULL = "The disk was full for part of the run, and work waited for spac
 class Watcher(Protocol):
     """Whoever shows the run to a person."""
 
+    def ui_starting(self) -> None: ...
+
     def ui_ready(self, url: str) -> None: ...
 
     def update(self, view: RunView) -> None: ...
@@ -63,6 +65,8 @@ class Supervisor:
 
     async def run(self, interrupted: asyncio.Event) -> Status | None:
         """Returns why problems were stopped from outside, if they were."""
+        if self._liaison is not None:
+            self._watcher.ui_starting()
         duties = (self._keep_reporting(), self._watch_disk(), self._screen_referees())
         chores = [asyncio.create_task(duty) for duty in duties]
         dispatching = asyncio.create_task(self._dispatch(interrupted))

@@ -53,6 +53,7 @@ def test_the_real_problems_run_to_a_full_output_folder(tmp_path, public_data, pr
         code, output = qedflow(tmp_path, "run", public_data / problems, "--out", "out", env=environment)
     out = tmp_path / "out"
     assert code == 0 and ("Prefect UI" in output) == (settings != PLAIN) and "SIMULATED" in output
+    assert output.count("Waiting for Prefect") == (settings != PLAIN)
     assert [entry["state"] for entry in results(out).values()] == ["finished"] * 10
     answers = {entry["answer"] for entry in results(out).values()}
     assert answers == {"accepted", "blank"} | (set() if settings == PLAIN else {"partial"})

@@ -46,7 +46,7 @@ def _configure(
     name, table = ".".join(key), read_toml(config).get("endpoints", {}).get(judge.name, {}) if config else {}
     # An address may serve the simulator today and a real model tomorrow, so the model's name decides.
     if judge.simulated and not (table.get("model") == judge.model and judge.model.startswith(SIMULATOR_NAME)):
-        return f"{name} is unchanged: a simulated figure is written only for the model {SIMULATOR_NAME}."
+        return f"{name} is unchanged: a simulated figure goes only in a file that names {SIMULATOR_NAME}."
     value: str | float
     if grader and judge.agreement is not None:
         file, effect = (root / RECORD).resolve(), ""
