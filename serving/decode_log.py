@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import chain
 
-_LINE = re.compile(r"[^\r\n]+")
 _COLOUR = re.compile(r"(?:\x1b|\\u001b)\[[0-9;?]{0,40}[A-Za-z]")
 _BATCH = re.compile(r"(Decode|Prefill) batch\b")
 _SOURCE = re.compile(r"\s*(?:([\w.@:-]+)\s*\||\[([A-Za-z\d][\w.@:-]*)\] )")
@@ -65,7 +66,7 @@ class DecodeLog:
     ignored: dict[Ignored, int]
 
 
-def parse_decode_log(text: str) -> DecodeLog:
+def parse_decode_log(text: str | Iterable[str]) -> DecodeLog:
     """Throughput is by the wall clock, so whatever else happened since the line before spoils it.
 
     An idle server starts again with a prefill, so that one test finds both.
@@ -73,9 +74,8 @@ def parse_decode_log(text: str) -> DecodeLog:
     steady: list[Interval] = []
     ignored: Counter[Ignored] = Counter()
     before: dict[tuple[str, ...], int | Ignored] = {}
-    # A list of the lines would double the memory that a large log takes.
-    for raw in _LINE.finditer(text):
-        line = _COLOUR.sub("", raw[0])
+    for raw in chain.from_iterable(map(str.splitlines, [text] if isinstance(text, str) else text)):
+        line = _COLOUR.sub("", raw).replace("\xa0", " ")
         if not (batch := _BATCH.search(line)):
             continue
         scheduler = _scheduler(line[: batch.start()])

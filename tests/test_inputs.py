@@ -14,7 +14,7 @@ from qedflow.cli.problems import problems
 from qedflow.core.errors import ConfigError, InputError
 from qedflow.core.inputs.reader import read_problems
 from qedflow.core.inputs.stems import stems_for
-from qedflow.core.inputs.text import decode, read_text
+from qedflow.core.inputs.text import decode, decode_in_pieces, read_text
 from qedflow.core.inputs.toml_file import read_toml
 
 A, B = "Is $\\frac{é}{2}$ “small”?\nSay why.", "Show $x \\neq y$."
@@ -357,6 +357,13 @@ def test_a_pipe_without_a_writer_is_not_waited_on_for_ever(monkeypatch):
     assert read_text(Path(f"/dev/fd/{reader}"), 100) == B
     slow.join()
     os.close(reader)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "cp1252", "utf-16"])
+def test_text_decoded_in_pieces_is_the_same_text(encoding, monkeypatch):
+    monkeypatch.setattr("qedflow.core.inputs.text._PIECE", 7)
+    pieces = list(decode_in_pieces(f"{A}\n{A}".encode(encoding), "x"))
+    assert ("".join(pieces), len(pieces)) == (f"{A}\n{A}", 1 if encoding == "utf-16" else 4)
 
 
 def test_a_toml_key_too_deep_to_parse_quickly_is_refused():

@@ -163,9 +163,9 @@ def test_a_document_that_was_cut_off_is_not_extracted_as_a_whole_one(packaging, 
 LINE = "Decode batch, #running-req: 8, accept len: 2.30, cuda graph: True, gen throughput (token/s): 512.25"
 
 
-@given(st.integers(0, len(LINE)), st.sampled_from(["", "\n"]))
-def test_a_log_line_that_was_cut_gives_its_own_figures_or_none(length, ending):
-    log = parse_decode_log(f"{LINE}\n{LINE}\n{LINE[:length]}{ending}")
+@given(st.integers(0, len(LINE)), st.sampled_from([" ", "\xa0"]))
+def test_a_log_line_that_was_cut_gives_its_own_figures_or_none(length, space):
+    log = parse_decode_log(f"{LINE}\n{LINE}\n{LINE[:length]}".replace(" ", space))
     assert {(each.running, each.accept_length, each.tokens_per_s) for each in log.steady} == {
         (8, 2.3, 512.25)
     }

@@ -54,16 +54,19 @@ def fit(
 
 
 def read_fit(log: Path, block: int) -> "Fit":
-    from qedflow.core.inputs.text import decode, format_size, read_text
+    from qedflow.core.inputs.text import decode_in_pieces, format_size, read_bytes
     from qedflow.serving.decode_log import parse_decode_log
     from qedflow.serving.step_time import fit_step_time
 
     if str(log) != "-":
-        return fit_step_time(parse_decode_log(read_text(log, LOG_LIMIT)), block, str(log))
-    where, data = "Standard input", sys.stdin.buffer.read(LOG_LIMIT + 1)
+        where, data = str(log), read_bytes(log, LOG_LIMIT)
+    else:
+        where, data = "Standard input", sys.stdin.buffer.read(LOG_LIMIT + 1)
     if len(data) > LOG_LIMIT:
         raise InputError(f"{where} is larger than the limit of {format_size(LOG_LIMIT)}. Give the log's end.")
-    return fit_step_time(parse_decode_log(decode(data, where)), block, where)
+    parsed = parse_decode_log(decode_in_pieces(data, where))
+    del data  # The fit needs the room.
+    return fit_step_time(parsed, block, where)
 
 
 def _measured(fitted: "Fit", users: int) -> bool:

@@ -9,7 +9,8 @@ _LETTER_OF = {"\a": "a", "\b": "b", "\t": "t", "\n": "n", "\v": "v", "\f": "f", 
 # What is left of these commands is not a word, so no honest line or indent starts with it.
 _CERTAIN = re.compile(
     r"""
-    [\a\b][A-Za-z]*
+    (?=[\a-\r])  # Most places fail here, which is several times as fast.
+    (?: [\a\b][A-Za-z]*
     | (?<=[^\n])[\f\v][A-Za-z]+
     | (?: \f(?:rac|orall|rak|lat|box|ootnote) | \v(?:ar[a-z]+|ec|ee|ert|dots|dash|space)
         | \t(?:heta|imes|ilde|frac|binom|riangle[a-z]*|herefore|woheadrightarrow|itle|iny|hi(?:n|ck)space
@@ -23,12 +24,14 @@ _CERTAIN = re.compile(
         # A lone variable before it, and no equation number after it.
         | (?<![A-Za-z]{2})(?<![A-Za-z]{2}[ ])(?<=[^\n.,;:])(?<![.,;:][ ])\neq(?![.:]|[ ]?\(\d)
       )(?![A-Za-z])
+    )
     """,
     re.VERBOSE,
 )
 # These leave a word ("an", "angle", "mid"), which is suspect only inside a formula.
 _IN_FORMULA = re.compile(
     r"""
+    (?=[\t\n\r])
     (?: (?<=[^\n\t])(?<![\n\t][ ])(?<![ ]{2})\t(?:o|au|an|anh|op|r|ext)
       | \n(?:eq|ot|mid|leq|geq|less|gtr|cong|sim|exists|parallel)
       | \r(?:angle|floor|ceil|times|vert|Vert|m|ank)

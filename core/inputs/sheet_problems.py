@@ -21,7 +21,9 @@ def looks_like_sheet(text: str) -> bool:
 def sheet_entries(text: str, where: str, faults: Faults) -> list[Entry]:
     header = find_header(text, _COLUMNS) or find_header(text, STATEMENT_KEYS, least=1)
     if header is None:
-        raise InputError(f"{where} has no header. Add a first row that names the columns, like id,latex.")
+        raise InputError(
+            f"{where} has no header that names the statements. Start it with a row like id,latex."
+        )
     entries = []
     for count, row in enumerate(sheet_rows(text, where, _COLUMNS, header), 1):
         check_count(count, where)

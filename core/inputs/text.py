@@ -5,6 +5,7 @@ import os
 import re
 import selectors
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 from qedflow.core.errors import InputError
@@ -26,6 +27,7 @@ _FORMATS = {
     b"\xff\xd8\xff": "an image",
 }
 _SAMPLE = 4096
+_PIECE = 1024 * 1024
 _PIPE_SECONDS = 3.0
 """The wait for a writer to open a pipe. One that has may take as long as it likes."""
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
@@ -36,18 +38,21 @@ _WORD_OF_STRAY_BYTES = re.compile("[\udcc0-\udcff]{5}")
 
 def read_text(path: Path, limit: int) -> str:
     """The text of a file of at most ``limit`` bytes, with ``\\n`` for every line ending."""
+    return decode(read_bytes(path, limit), str(path))
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
     try:
-        data = _read_bytes(path, limit)
+        return _read_within(path, limit)
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check the path.") from None
     except IsADirectoryError:
         raise InputError(f"{path} is a folder. Name a file in it.") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check the path and its mode.") from None
-    return decode(data, str(path))
 
 
-def _read_bytes(path: Path, limit: int) -> bytes:
+def _read_within(path: Path, limit: int) -> bytes:
     # Opening a named pipe would otherwise wait for ever for a writer.
     with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
         status = os.fstat(file.fileno())
@@ -86,6 +91,15 @@ def decode(data: bytes, where: str) -> str:
         raise InputError(f"{where} is binary, not text. Give a plain-text file, saved as UTF-8.")
     # DOS tools end a file with Ctrl-Z.
     return text.lstrip("\ufeff").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode_in_pieces(data: bytes, where: str) -> Iterator[str]:
+    """Whole lines, with any endings. Decoded at once, a large log takes several times its size."""
+    start = 0
+    while start < len(data):
+        end = len(data) if _wide_encoding(data) else data.find(b"\n", start + _PIECE) + 1 or len(data)
+        yield (_decode_narrow if start else decode)(data[start:end], where)
+        start = end
 
 
 def format_size(size: int) -> str:
