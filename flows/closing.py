@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from contextlib import closing
 
 from qedflow.core.broker import SharedBroker, file_identity
-from qedflow.core.budget import total_spend
+from qedflow.core.budget import Spend, total_spend
 from qedflow.core.clock import Clock
 from qedflow.core.errors import DiskFullError, FolderBusyError, JournalError
 from qedflow.core.manifest import Manifest
@@ -121,6 +121,13 @@ def _is_exported(view: RunView, problem: ProblemView, entry: Entry | None) -> bo
     return right and holds(view.folder, problem.stem, entry)
 
 
+def idle_spending(view: RunView) -> dict[str, Spend]:
+    """By account, for the journals that no process is there to speak for."""
+    idle = (problem for problem in (view.screening, *view.problems.values()) if not problem.live)
+    spent = {account_of(problem.id, problem.stem): problem.standing.spend for problem in idle}
+    return spent | {"\n(set aside)": total_spend(old.standing.spend for old in view.set_aside)}
+
+
 class SharedSpending:
     """A run's budget counts problems that will never start again, so each new broker file is told of them."""
 
@@ -136,8 +143,6 @@ class SharedSpending:
     def _tell(self) -> int | None:
         view = self._view
         with closing(SharedBroker(view.folder.broker, self._clock)) as broker:
-            for problem in (view.screening, *view.problems.values()):
-                if not problem.live:
-                    broker.record(account_of(problem.id, problem.stem), problem.standing.spend)
-            broker.record("\n(set aside)", total_spend(old.standing.spend for old in view.set_aside))
+            for account, spent in idle_spending(view).items():
+                broker.record(account, spent)
         return file_identity(view.folder.broker)

@@ -11,11 +11,11 @@ from qedflow.core.clock import Clock, SystemClock
 from qedflow.core.errors import ConfigError, FolderBusyError
 from qedflow.core.journal import Journal
 from qedflow.core.records import State, Status
-from qedflow.core.screening import SCREENING, account_of
+from qedflow.core.screening import SCREENING
 from qedflow.core.settings import Settings
 from qedflow.core.store import FolderStore
 from qedflow.flows.children import on_stop_signals
-from qedflow.flows.closing import export_from_journal
+from qedflow.flows.closing import export_from_journal, idle_spending
 from qedflow.flows.notices import with_gate_notices
 from qedflow.flows.opening import RunOrder, open_folder, start_journals
 from qedflow.flows.pool_journal import LeaseLostError
@@ -66,8 +66,7 @@ async def run_on_pool(
         except PrefectUnavailableError as error:
             raise ConfigError(f"{error} Has qedflow pool deploy been run for the pool {pool!r}?") from error
         view = RunView(order.folder)
-        spent = {account_of(p.id, p.stem): p.standing.spend for p in view.spenders}
-        await declare_spending(database, view.manifest.run_id, spent)
+        await declare_spending(database, view.manifest.run_id, idle_spending(view))
         asked = {problem.id for problem in order.problems}
         stems = [
             p.stem for p in view.problems.values() if p.id in asked and not is_concluded(p, view.settings)
