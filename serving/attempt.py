@@ -58,8 +58,11 @@ class Attempt:
         return exchange.model_copy(update={"retry_after": wait})
 
     def _allow(self, seconds: float) -> None:
-        if not self._timer.expired():
-            self._timer.reschedule(min(self._loop.time() + seconds, self._ends_at))
+        """At least this long, and up to 1% more, so that the timer is not moved for every frame."""
+        least, when = min(self._loop.time() + seconds, self._ends_at), self._timer.when()
+        most = min(least + seconds / 100, self._ends_at)
+        if (when is None or not least <= when <= most) and not self._timer.expired():
+            self._timer.reschedule(most)
 
     def _conclude_soon(self) -> None:
         self.settled = self._concluding = True

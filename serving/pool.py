@@ -1,5 +1,6 @@
 """An endpoint's replicas: which to use now, and when to try one again."""
 
+import asyncio
 import random
 from dataclasses import dataclass
 
@@ -49,6 +50,7 @@ class ReplicaPool:
         self._clock = clock
         home = position % len(endpoint.base_url)
         self._replicas = {url: _Replica() for url in endpoint.base_url[home:] + endpoint.base_url[:home]}
+        self._first_asking = {url: asyncio.Lock() for url in self._replicas}
         self._named_limit: int | None = None
         self._pressure: dict[str, tuple[float, bool]] = {}
 
@@ -119,10 +121,12 @@ class ReplicaPool:
         return all(replica.refusal is not None for replica in self._replicas.values())
 
     async def _slots(self, url: str) -> int:
-        replica = self._replicas[url]
-        if replica.info is None or (
-            replica.info.outcome is not Outcome.OK and replica.is_due(self._clock.now())
-        ):
+        async with self._first_asking[url]:  # A wide search starts many calls at once. One asks, for all.
+            if (replica := self._replicas[url]).info is None:
+                replica.asked_at = self._clock.now()
+                replica.info = await self._transport.describe(self.endpoint, url)
+        assert replica.info is not None
+        if replica.info.outcome is not Outcome.OK and replica.is_due(self._clock.now()):
             replica.asked_at = self._clock.now()
             replica.info = await self._transport.describe(self.endpoint, url)
         elif replica.info.outcome is not Outcome.OK and replica.has_answered:
