@@ -61,7 +61,7 @@ def main():
     peak = max(short.peak, long.peak, key=lambda sample: sample.rss.total())
     met = peak.rss.total() <= 1.5e9 and peak.live == 10
     table.row("Summed RSS at its peak", f"{peak.rss.total() / 1e9:.2f} GB, {peak.live} problems live", met)
-    table.row("  by part, MB", by_part(peak.rss, 1e6))
+    table.row("  by part, MB", f"{by_part(peak.rss, 1e6)}; {peak.pss / 1e6:.0f} with shared pages once")
 
     for command in (["--help"], ["status", "out"], ["problems", "problems.json"]):
         seconds = wall_time(folder / "short", *command)

@@ -92,6 +92,8 @@ class Sample:
     """Seconds so far, by part. What a problem's process has waited for is TeX."""
     rss: Counter
     live: int
+    pss: int = 0
+    """Bytes, with shared pages counted once."""
 
 
 @dataclass
@@ -117,7 +119,7 @@ def measured_run(folder, *arguments, until=lambda: False):
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the run is ended too.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans' time is counted too.
     others = set(psutil.Process().children(recursive=True))
-    before, measured, spent = _reaped_cpu(), Measured(time.time()), {}
+    before, measured, spent, highest = _reaped_cpu(), Measured(time.time()), {}, 0
     command = [*QEDFLOW, "run", "problems.json", "--out", "out", *arguments]
     with (folder / "terminal.txt").open("ab") as output:
         run = subprocess.Popen(command, cwd=folder, env=ENVIRONMENT, stdout=output, stderr=output)
@@ -127,7 +129,9 @@ def measured_run(folder, *arguments, until=lambda: False):
 
     try:
         while run.poll() is None and not until():
-            measured.samples.append(_sample(tree(), spent))
+            measured.samples.append(sample := _sample(tree(), spent))
+            if sample.rss.total() > highest:  # It is slow to read.
+                highest, sample.pss = sample.rss.total(), sum(map(_pss, tree()))
             time.sleep(0.25)
         measured.code, measured.seconds = run.poll(), time.time() - measured.started_at
     finally:
@@ -147,6 +151,12 @@ def measured_run(folder, *arguments, until=lambda: False):
 def _reaped_cpu():
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
+
+
+def _pss(process):
+    with suppress(psutil.Error):
+        return process.memory_full_info().pss
+    return 0
 
 
 def _sample(processes, spent):
