@@ -30,7 +30,7 @@ from rig import (
 SIZES = ("--draft-size", 20_000, "--review-size", 5_000)
 REASONING_SIZE = 20_000
 # Nothing is solved, and referees seldom see why, so each draft is read many times and the search never ends.
-ENDLESS = "population.verifications = 20\ngate.passes = 500\ngate.max_tries = 0\ngate.screening = false\n"
+ENDLESS = "population.verifications = 20\ngate.passes = 40\ngate.max_tries = 0\ngate.screening = false\n"
 
 
 def at(measured, moment):
@@ -56,7 +56,7 @@ def polled(condition, seconds):
 
 
 def many_calls(folder, count, table):
-    with simulator(*SIZES, "--latency", 2, "--fate", "*", "--miss-rate", 0.95) as url:
+    with simulator(*SIZES, "--latency", 2, "--fate", "*", "--miss-rate", 0.8) as url:
         httpx.patch(control(url, "options"), json={"reasoning_size": REASONING_SIZE}, trust_env=False)
         prepare(folder, url, 10, ENDLESS)
 

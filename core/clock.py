@@ -1,6 +1,5 @@
 """The one source of time, and the deadline that bounds every wait."""
 
-import asyncio
 import time
 from typing import Protocol
 
@@ -22,6 +21,8 @@ class SystemClock:
         return time.time()
 
     async def sleep(self, seconds: float) -> None:
+        import asyncio  # Commands that only read a deadline start sooner without it.
+
         await asyncio.sleep(seconds)
 
 

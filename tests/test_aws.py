@@ -8,7 +8,7 @@ import pytest
 from moto_server import moto  # noqa: F401
 from typer.testing import CliRunner
 
-from qedflow.cli.main import app
+from qedflow.cli.main import make_app
 from qedflow.core.errors import QedflowError
 
 pytestmark = pytest.mark.slow
@@ -77,7 +77,9 @@ def cloud(workplace, monkeypatch):
 
 
 def aws(*arguments):
-    return json.loads(CliRunner().invoke(app, ["aws", *arguments, "--json"], catch_exceptions=False).stdout)
+    return json.loads(
+        CliRunner().invoke(make_app(), ["aws", *arguments, "--json"], catch_exceptions=False).stdout
+    )
 
 
 def launch(*flags):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from qedflow.cli.main import app
+from qedflow.cli.main import make_app
 from qedflow.core.config import load_settings
 from qedflow.core.errors import InputError
 from qedflow.core.inputs.reader import read_problems
@@ -57,7 +57,7 @@ def workplace(tmp_path, monkeypatch):
 
 def dry_run(*flags):
     arguments = ["aws", "launch", "problem.tex", "--dry-run", "--json", *flags]
-    return json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)
+    return json.loads(CliRunner().invoke(make_app(), arguments, catch_exceptions=False).stdout)
 
 
 def boot(root, *flags, failing=""):

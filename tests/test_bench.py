@@ -6,7 +6,7 @@ import pytest
 from scripted_server import DONE, KEY, event, frame, plain, scripted, stream
 from typer.testing import CliRunner
 
-from qedflow.cli.main import app
+from qedflow.cli.main import make_app
 from qedflow.core.chat import Exchange, Message, Outcome, Usage
 from qedflow.core.clock import Deadline
 from qedflow.core.errors import CallFailedError, ConfigError, InputError
@@ -50,7 +50,7 @@ def measured(node, users, endpoint=ENDPOINT):
 
 
 async def bench(*arguments):
-    return await asyncio.to_thread(CliRunner().invoke, app, ["nodes", "bench", *map(str, arguments)])
+    return await asyncio.to_thread(CliRunner().invoke, make_app(), ["nodes", "bench", *map(str, arguments)])
 
 
 @pytest.mark.parametrize(("users", "speed", "wait", "total"), [(1, 9, 1, 9), (2, 9, 1, 18), (4, 4.5, 11, 18)])

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 from pydantic import BaseModel
 from typer.testing import CliRunner
 
-from qedflow.cli.main import app
+from qedflow.cli.main import make_app
 from qedflow.core.config import load_settings
 from qedflow.core.durations import parse_duration
 from qedflow.core.inputs.schema import fields
@@ -57,7 +57,7 @@ def flags_by_command(command, path=()):
     }
 
 
-COMMANDS = flags_by_command(typer.main.get_command(app))
+COMMANDS = flags_by_command(typer.main.get_command(make_app()))
 
 
 def command_lines(page):
@@ -138,13 +138,15 @@ def test_every_command_is_shown_on_a_page():
 
 def test_no_command_has_its_summary_cut_short_in_the_help():
     for group in {path[:-1] for path in COMMANDS}:
-        listing = CliRunner().invoke(app, [*group, "-h"], terminal_width=78).output.partition("Commands:")[2]
+        listing = (
+            CliRunner().invoke(make_app(), [*group, "-h"], terminal_width=78).output.partition("Commands:")[2]
+        )
         assert listing and "..." not in listing
 
 
 def test_the_version_is_the_installed_one(monkeypatch):
     monkeypatch.setattr("importlib.metadata.version", {"qedflow": "1.2.3"}.get)
-    assert CliRunner().invoke(app, ["--version"]).output == "qedflow 1.2.3\n"
+    assert CliRunner().invoke(make_app(), ["--version"]).output == "qedflow 1.2.3\n"
 
 
 def test_every_example_of_configuration_loads(tmp_path):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from qedflow.cli.main import app
+from qedflow.cli.main import make_app
 from qedflow.core.errors import InputError
 from qedflow.serving.decode_log import parse_decode_log
 from qedflow.serving.step_time import StepTime, fit_step_time
@@ -51,7 +51,9 @@ def fit(lines, block=3):
 
 
 def run(data, *options):
-    result = CliRunner().invoke(app, ["nodes", "fit", "-", *options], input=data, catch_exceptions=False)
+    result = CliRunner().invoke(
+        make_app(), ["nodes", "fit", "-", *options], input=data, catch_exceptions=False
+    )
     assert result.exit_code == 0, result.output
     return result.stdout
 
@@ -101,7 +103,7 @@ def test_a_log_as_people_save_it_gives_the_same_fit(tmp_path, form, ending, enco
     lines = generated(phases=10)
     data = ending.join(map(form.format, lines)).encode(encoding)
     (tmp_path / "log").write_bytes(data)
-    from_file = CliRunner().invoke(app, ["nodes", "fit", str(tmp_path / "log"), "--block", "3"]).stdout
+    from_file = CliRunner().invoke(make_app(), ["nodes", "fit", str(tmp_path / "log"), "--block", "3"]).stdout
     assert from_file == run(data, "--block", "3") == run("\n".join(lines), "--block", "3")
     assert "Ceiling" in from_file and "same chance" in from_file
 

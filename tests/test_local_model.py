@@ -17,7 +17,7 @@ from scripted_model import scripted_bench
 from typer.testing import CliRunner
 
 from qedflow.cli.demo import LOCAL_SETTINGS
-from qedflow.cli.main import app
+from qedflow.cli.main import make_app
 from qedflow.core.chat import Message, Outcome, Request, StreamProgress
 from qedflow.core.clock import SystemClock
 from qedflow.core.settings import Endpoint, Timeouts
@@ -174,7 +174,11 @@ def test_a_server_that_dies_at_the_start_is_reported_with_its_last_words(stand_i
 
 def test_the_demo_prefers_an_endpoint_from_the_environment_or_a_file(monkeypatch):
     def where(*options):
-        return CliRunner().invoke(app, ["demo", "--where", "problems.json", "--", *options]).stdout.strip()
+        return (
+            CliRunner()
+            .invoke(make_app(), ["demo", "--where", "problems.json", "--", *options])
+            .stdout.strip()
+        )
 
     Path("other.toml").write_text('[endpoints.default]\nbase_url = "http://127.0.0.1:9/v1"\nmodel = "m"\n')
     assert where() == "local"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scripted_server import DONE, frame, plain, scripted, stream
 from typer.testing import CliRunner
 
-from qedflow.cli.main import app
+from qedflow.cli.main import make_app
 from qedflow.core.errors import CallFailedError, InputError
 from qedflow.serving.bench_prompts import read_questions
 from qedflow.serving.parity_scores import Position, accuracy, divergence, grade, kl_divergence
@@ -43,7 +43,7 @@ def says(text, finish="stop"):
 async def parity(reference, candidate, *flags):
     async with scripted(reference, LISTING) as first, scripted(candidate, LISTING) as second:
         arguments = ["nodes", "parity", second.url, "--reference", first.url, *flags]
-        return await asyncio.to_thread(CliRunner().invoke, app, arguments)
+        return await asyncio.to_thread(CliRunner().invoke, make_app(), arguments)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from qedflow.cli.main import app
+from qedflow.cli.main import make_app
 from qedflow.core.errors import ConfigError
 from qedflow.serving.launch import keys_file, plan_launch
 from qedflow.serving.profiles import load_profile, profile_names, profile_toml
@@ -16,7 +16,7 @@ SECRET = "hunter2hunter2"
 
 
 def invoke(*words):
-    return CliRunner().invoke(app, ["nodes", "plan", *words], catch_exceptions=False)
+    return CliRunner().invoke(make_app(), ["nodes", "plan", *words], catch_exceptions=False)
 
 
 def plan(profile, *overrides, flags=()):

@@ -8,7 +8,7 @@ import pytest
 from running import write_problems
 from typer.testing import CliRunner
 
-from qedflow.cli.main import app
+from qedflow.cli.main import make_app
 from qedflow.core.chat import Message, Outcome, Request, StreamProgress
 from qedflow.core.errors import UsageError
 from qedflow.core.settings import Endpoint, Timeouts
@@ -26,7 +26,9 @@ HONEST = ("--miss-rate", 0, "--false-alarm-rate", 0, "--adjudicator-error", 0)
 def invoke(*arguments, problems=2, config=FEW_SLOTS):
     Path("qedflow.toml").write_text(config)
     input = write_problems(Path.cwd(), *(f"p{n}" for n in range(problems)))
-    return CliRunner().invoke(app, ["rehearse", str(input), *map(str, arguments)], catch_exceptions=False)
+    return CliRunner().invoke(
+        make_app(), ["rehearse", str(input), *map(str, arguments)], catch_exceptions=False
+    )
 
 
 def figures(*arguments, **given):

@@ -16,7 +16,7 @@ from running import (
 from simulation import Simulator
 from typer.testing import CliRunner
 
-from qedflow.cli.main import app
+from qedflow.cli.main import make_app
 from qedflow.core.broker import SharedBroker
 from qedflow.core.budget import Limit, Spend
 from qedflow.core.clock import Deadline, SystemClock
@@ -216,7 +216,7 @@ def start(monkeypatch):
         orders.append(order)
 
     def start(*arguments, env=None):
-        assert not CliRunner().invoke(app, arguments, env=env, catch_exceptions=False).exit_code
+        assert not CliRunner().invoke(make_app(), arguments, env=env, catch_exceptions=False).exit_code
         return orders[-1]
 
     monkeypatch.setattr("qedflow.cli.run._carry_out", open_only)

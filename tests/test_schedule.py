@@ -24,7 +24,7 @@ from running import (
 from simulation import Simulator
 from typer.testing import CliRunner
 
-from qedflow.cli.main import app
+from qedflow.cli.main import make_app
 from qedflow.core.clock import SystemClock
 from qedflow.core.errors import ConfigError, InputError
 from qedflow.core.folder import OutputFolder
@@ -108,7 +108,7 @@ def test_scheduled_runs_fire_by_themselves_and_outlast_a_restart(tmp_path):
 def test_serving_beyond_loopback_is_refused_without_a_password(tmp_path, monkeypatch, host):
     monkeypatch.setattr(socket, "create_server", lambda *_, **__: pytest.fail("it tried to listen"))
     monkeypatch.setenv("QEDFLOW_PASSWORD", " ")
-    refusal = CliRunner().invoke(app, ["serve", "served", "--host", host]).exception
+    refusal = CliRunner().invoke(make_app(), ["serve", "served", "--host", host]).exception
     assert isinstance(refusal, ConfigError) and "QEDFLOW_PASSWORD" in str(refusal)
     assert not (tmp_path / "served").exists()
 
@@ -140,7 +140,9 @@ def test_serve_gives_a_run_another_file_only_if_named_or_gone_and_once_it_listen
 
     def serve(port):
         return (
-            CliRunner().invoke(app, ["serve", "out", "--port", str(port), *arguments], env=environ).exception
+            CliRunner()
+            .invoke(make_app(), ["serve", "out", "--port", str(port), *arguments], env=environ)
+            .exception
         )
 
     with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -182,7 +184,7 @@ async def test_stopping_serve_stops_only_the_supervisors_that_it_started(tmp_pat
 )
 def test_what_would_fail_at_the_start_is_refused_when_it_is_scheduled(tmp_path, arguments, named):
     write_problems(tmp_path, "p")
-    refusal = CliRunner().invoke(app, ["schedule", "--tz", "UTC", *arguments]).exception
+    refusal = CliRunner().invoke(make_app(), ["schedule", "--tz", "UTC", *arguments]).exception
     assert isinstance(refusal, InputError | ConfigError) and named in str(refusal)
 
 

@@ -16,7 +16,7 @@ from test_fit import generated
 from test_nodes_docker import free_port, site  # noqa: F401
 from typer.testing import CliRunner
 
-from qedflow.cli.main import app
+from qedflow.cli.main import make_app
 from qedflow.core.errors import ConfigError
 from qedflow.evals.virtual_time import run_in_virtual_time
 from qedflow.infra.errors import NodeError
@@ -197,9 +197,9 @@ def test_the_command_writes_the_winner_with_its_table_and_leaves_the_node_on_it(
     with Simulator() as simulator:
         replica = StandIn(simulator)
         monkeypatch.setattr("qedflow.infra.tuning_replica.open_replica", lambda *_: nullcontext(replica))
-        result = json.loads(CliRunner().invoke(app, command, catch_exceptions=False).stdout)
+        result = json.loads(CliRunner().invoke(make_app(), command, catch_exceptions=False).stdout)
         launches, requests = list(replica.launches), len(simulator.served())
-        assert json.loads(CliRunner().invoke(app, command).stdout) == result
+        assert json.loads(CliRunner().invoke(make_app(), command).stdout) == result
         assert (replica.launches, len(simulator.served())) == (launches, requests)
     outcomes = {row["change"][0].split("=")[1]: row["outcome"] for row in result["rows"][1:]}
     assert [outcomes[block] for block in ("6", "8", "5", "200")] == ["failed", "failed", "kept", "skipped"]
