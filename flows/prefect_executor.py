@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _ARTIFACT_SECONDS = 20
 _MOST_WAITING_ARTIFACTS = 200
 _MOST_REPLAYS_SHOWN = 150
-"""A wide search has thousands of steps to replay, and its slots stand idle meanwhile."""
+"""A longer journal replays out of sight, since slots stand idle meanwhile."""
 
 
 @dataclass
@@ -43,7 +43,7 @@ async def _step(key: str, after: list[Reference]) -> Reference:
 class PrefectExecutor:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._replays = 0
+        self._shows_replays = len(recorder.standing.steps) <= _MOST_REPLAYS_SHOWN
         self._references: dict[str, Reference] = {}
         self._artifacts: set[asyncio.Task[None]] = set()
         self._one_artifact_at_a_time = asyncio.Lock()
@@ -51,8 +51,7 @@ class PrefectExecutor:
     async def run(
         self, name: str, key: str, after: Sequence[str], body: Callable[[], Awaitable[S]], *, replayed: bool
     ) -> S:
-        self._replays += replayed
-        if replayed and self._replays > _MOST_REPLAYS_SHOWN:
+        if replayed and not self._shows_replays:
             return await body()
         results: list[S] = []
         errors: list[Exception] = []
