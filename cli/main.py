@@ -1,5 +1,6 @@
 """The ``qedflow`` command. To start quickly it loads only the command named, and that only what it uses."""
 
+import atexit
 import gc
 import importlib
 import os
@@ -60,6 +61,7 @@ def _options(
 def main() -> None:
     gc.set_threshold(20_000)  # Loading makes many objects and no garbage.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # Or it searches every installed package.
+    atexit.register(gc.freeze)  # The last collection would only delay the exit.
     named = [name for name in sys.argv[1:2] if name in COMMANDS]
     try:
         make_app(named or COMMANDS)(prog_name="qedflow")

@@ -16,8 +16,8 @@ from qedflow.core.files import make_folder
 
 # The read returns only when the parent's end of the pipe closes. `kill 0` means the whole group.
 _GUARDIAN = "trap '' TERM INT HUP; read -r _; kill -TERM 0; sleep 2; kill -KILL 0"
-_LEAN_HEAP = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": "131072"}
-"""Or glibc keeps a heap for each of Prefect's threads, and never returns what large buffers used."""
+_ONE_HEAP = {"MALLOC_ARENA_MAX": "1"}
+"""Or glibc keeps one for each of Prefect's threads."""
 
 
 class Children:
@@ -47,7 +47,7 @@ class Children:
                 stdout=output,
                 stderr=output,
                 # Without this, a user's own random.py or prefect.py would be imported from their folder.
-                env={**_LEAN_HEAP, **env, "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"},
+                env={**_ONE_HEAP, **env, "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"},
                 pass_fds=pass_fds,
                 process_group=self._guardian.pid,
             )

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -21,6 +22,9 @@ _START_SECONDS = 120
 """A process that has not taken its problem by now is given up on."""
 _MOST_FRUITLESS_STARTS = 8
 _SHORTEST_SHARE = 20.0
+_MOST_LOADING = 2 * (os.cpu_count() or 1)
+"""Loading takes seconds of a core. If all did it at once, the first call would wait for the last."""
+_LOADING_SECONDS = 15
 
 
 @dataclass
@@ -89,12 +93,21 @@ class Dispatcher:
             if (
                 paused
                 or len(self.launched) >= self._settings.max_live
+                or self._loading() >= _MOST_LOADING
                 or now >= self._view.manifest.deadline.work_ends_at
             ):
                 break
             self._grant_share(stem)
             await launcher.launch(stem)
             self.adopt(stem)
+
+    def _loading(self) -> int:
+        """Launches that have not taken their problem yet, and are not slow enough to be stuck."""
+        since = self._clock.now() - _LOADING_SECONDS
+        return sum(
+            (launch.waiting_since or launch.at) > since and not self._view.problems[stem].live
+            for stem, launch in self.launched.items()
+        )
 
     def adopt(self, stem: str) -> None:
         """Follow a launch: ours, an operator's Retry, or one left by an earlier supervisor."""
