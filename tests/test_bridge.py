@@ -69,6 +69,7 @@ async def streamed(client, **fields):
 
 
 @pytest.mark.parametrize("streaming", [True, False])
+@pytest.mark.slow
 async def test_the_next_request_extends_the_last_with_the_reply_exactly_as_generated(tmp_path, streaming):
     shell, patch = '{ "cmd" :"ls \\u00e9" }', '{"input":\n "*** é\\n"}'
     signed = [{"type": "reasoning.encrypted", "data": "opaque"}]
@@ -143,6 +144,7 @@ async def test_the_next_request_extends_the_last_with_the_reply_exactly_as_gener
     assert upstream.seen()[0].headers["authorization"] == f"Bearer {KEY}"
 
 
+@pytest.mark.slow
 async def test_text_reaches_the_client_while_the_model_is_still_writing(tmp_path):
     heard = asyncio.Event()
     script = stream(frame(content="x \ud835"), heard.wait(), frame(content="\udd38"), frame("stop"), DONE)
@@ -158,6 +160,7 @@ async def test_text_reaches_the_client_while_the_model_is_still_writing(tmp_path
 
 
 @pytest.mark.parametrize(("finish", "reason"), [("length", "max_output_tokens"), ("content_filter",) * 2])
+@pytest.mark.slow
 async def test_a_cut_off_reply_is_incomplete_and_its_tool_call_is_never_handed_over(tmp_path, finish, reason):
     script = stream(
         frame(reasoning_content="So"), calling(0, "shell", '{"cmd": "rm'), frame(finish), USAGE, DONE
@@ -173,6 +176,7 @@ async def test_a_cut_off_reply_is_incomplete_and_its_tool_call_is_never_handed_o
     assert len(upstream.seen()) == len(upstream.bench.standing.attempts) == 2
 
 
+@pytest.mark.slow
 async def test_a_fault_is_retried_out_of_sight_unless_the_client_has_seen_text(tmp_path):
     broken = stream(frame(content="Half"))
     script = in_turn(plain(503, {"error": "busy"}), broken, broken, FINE)
@@ -200,6 +204,7 @@ async def test_a_fault_is_retried_out_of_sight_unless_the_client_has_seen_text(t
         (FINE, {"budget": {"problem": {"output_tokens": 5}}}, 402, "insufficient_quota"),
     ],
 )
+@pytest.mark.slow
 async def test_a_failed_call_says_why_in_the_clients_terms(tmp_path, script, settings, status, code):
     async with bridged(tmp_path, script, **settings) as (client, _):
         with pytest.raises(openai.APIStatusError) as raised:
@@ -208,6 +213,7 @@ async def test_a_failed_call_says_why_in_the_clients_terms(tmp_path, script, set
     assert KEY not in str(raised.value)
 
 
+@pytest.mark.slow
 async def test_a_waiting_client_hears_a_heartbeat_and_one_that_leaves_ends_its_call(tmp_path, monkeypatch):
     monkeypatch.setattr(bridge_server, "HEARTBEAT_SECONDS", 0.02)
     async with bridged(tmp_path, stream(HANG)) as (client, upstream):
@@ -221,6 +227,7 @@ async def test_a_waiting_client_hears_a_heartbeat_and_one_that_leaves_ends_its_c
         assert upstream.bench.outcomes("bridge") == ["cancelled"]
 
 
+@pytest.mark.slow
 async def test_options_reach_the_model_over_the_configured_ones(tmp_path):
     schema = {"name": "a", "schema": {"type": "object"}, "strict": True}
     async with bridged(tmp_path, FINE, sampling={"temperature": 1, "top_p": 0.9}) as (client, upstream):
@@ -249,6 +256,7 @@ async def test_options_reach_the_model_over_the_configured_ones(tmp_path):
     }
 
 
+@pytest.mark.slow
 async def test_a_refused_request_reaches_no_model(tmp_path):
     async with bridged(tmp_path, FINE) as (client, upstream), httpx.AsyncClient(verify=False) as http:
         url, own = f"{client.base_url}responses", {"Authorization": f"Bearer {TOKEN}"}

@@ -18,6 +18,8 @@ from qedflow.core.records import Opening
 from qedflow.evals.dataset import split_of
 from qedflow.simulator.manuscripts import Truth, read_truth
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 async def run(tmp_path):

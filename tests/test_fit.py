@@ -16,6 +16,8 @@ from qedflow.serving.step_time import StepTime, fit_step_time
 
 PREFILL = "Prefill batch, #new-seq: 1, #new-token: 953, #cached-token: 4, #running-req: 1, #queue-req: 0"
 
+pytestmark = pytest.mark.slow
+
 
 def decode_line(running, step_ms, accepted=2.3, block=3, graph=True):
     speculation = f"accept len: {accepted:.2f}, accept rate: {(accepted - 1) / block:.2f}, " if block else ""

@@ -22,6 +22,8 @@ from qedflow.tasks.grade import read_marks
 from qedflow.tools.latex.anonymise import anonymised
 from qedflow.tools.latex.notice import with_notice, without_notice
 
+pytestmark = pytest.mark.slow
+
 
 def manuscript(truth, extra=""):
     return write_manuscript(random.Random(0), truth, 500).replace(r"\begin{doc", extra + r"\begin{doc")
