@@ -100,6 +100,13 @@ def opening(page, address):
     return page.evaluate(PAINTED) / 1000
 
 
+def first_picture(page):
+    """Seconds from asking for the open manuscript to the first frame with a page of it."""
+    page.wait_for_selector(".sheet image", state="attached")
+    page.evaluate("document.querySelector('.sheet image').decode()")
+    return page.evaluate(PAINTED) / 1000
+
+
 def route_of(address):
     return next((it.path for it in ROUTES if it.path_regex.match(urlsplit(address).path)), None)
 
@@ -120,10 +127,14 @@ def measure_pages(page, folder, table):
         seen = {*map(route_of, waiting), None, *(it.path for it in ROUTES if it.path.endswith(NOT_PAGES))}
         while waiting:
             address = waiting.popleft()
-            first, *later = (opening(page, address) for _ in range(3))
+            first = opening(page, address)
+            pictured = first_picture(page) if address.endswith(manuscript) else None
+            later = [opening(page, address) for _ in range(2)]
             name = re.sub(r"([0-9a-f]{6})[0-9a-f]{58}", r"\1", address.removeprefix(url))
             figure = f"{first:.2f} s first, then {statistics.mean(later):.2f} s"
             table.row(name, figure, max(first, *later) <= MOST_SECONDS)
+            if pictured is not None:
+                table.row("  its first picture, with TeX's time", f"{pictured:.2f} s")
             for link in page.evaluate(LINKS):
                 if link.startswith(url) and (kind := route_of(link)) not in seen:
                     seen.add(kind)

@@ -25,6 +25,7 @@ from qedflow.cli.terminal import (
 )
 from qedflow.core.durations import format_duration
 from qedflow.core.errors import InputError
+from qedflow.core.imports import uncollected
 from qedflow.core.wording import listed, printable
 
 if TYPE_CHECKING:
@@ -53,7 +54,8 @@ def status(directory: Folder, json: Json = False) -> None:
         runs, unreadable = [], {}
         for inner in folders:
             try:
-                runs.append(run_status(RunView(inner), time.time()))
+                with uncollected():
+                    runs.append(run_status(RunView(inner), time.time()))
             except InputError as error:
                 unreadable[str(inner.root)] = str(error)
         if json:
@@ -66,7 +68,8 @@ def status(directory: Folder, json: Json = False) -> None:
         return
     if not folder.manifest.exists() and directory.is_dir() and folder.run_lock().holder() is not None:
         raise InputError(f"A process holds {directory}, but no run has begun there. Try again in a moment.")
-    run = run_status(RunView(folder), time.time())
+    with uncollected():
+        run = run_status(RunView(folder), time.time())
     if json:
         typer.echo(jsonlib.dumps(run.model_dump(mode="json"), indent=1))
     else:

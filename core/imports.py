@@ -19,6 +19,19 @@ def without(*modules: str) -> Iterator[None]:
 
 
 @contextmanager
+def uncollected() -> Iterator[None]:
+    """For making very many objects and no garbage, which the collector would search again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.freeze()  # They are still freed once nothing refers to them.
+            gc.enable()
+
+
+@contextmanager
 def loading() -> Iterator[None]:
     """For what a process keeps until it ends, which the collector then never has to look through."""
     gc.disable()

@@ -32,6 +32,7 @@ from qedflow.core.steering.instructions import Instruction, Verb
 from qedflow.core.steering.questions import Question, is_worth_showing
 
 _BEST_FIRST = list(Verdict)
+_CHANGES_MERIT = (Check, Draft, Adjudication, RepairCheck, Instruction)
 _UNSEEN_SECONDS = 60.0
 """A process outlives its last record, and a provider may go on after its client has gone."""
 
@@ -83,20 +84,35 @@ class ProblemState:
 
     def catch_up(self, journal: Journal) -> bool:
         """Fold in the rows committed since the last call, and say whether there were any."""
-        rows = journal.since(self.seq)
+        rows, counted = journal.since(self.seq), len(self.attempts)
         for seq, record in rows:
-            self._apply(record)
+            # Most rows are these, and one look at the class is far quicker than a match.
+            if type(record) is Attempt:
+                self._end_attempt(record)
+            elif type(record) is AttemptStart:
+                self.in_flight[record.key] = record
+                self._alive_at = max(self._alive_at, record.at)
+            else:
+                self._apply(record.in_brief() if type(record) is Check else record)
             self.seq = seq
+        if ended := self.attempts[counted:]:
+            self.spend = total_spend([self.spend, *(attempt.charge for attempt in ended)])
         return bool(rows)
 
+    def _end_attempt(self, attempt: Attempt) -> None:
+        self.in_flight.pop(attempt.key, None)
+        self.attempts.append(attempt)
+        self._alive_at = max(self._alive_at, attempt.at)
+        self.simulated |= attempt.simulated
+        if attempt.outcome is Outcome.OK:
+            name, began = attempt.endpoint_name, attempt.first_token_at or attempt.started_at
+            self.served_at[name] = max(began, self.served_at.get(name, began))
+
     def _apply(self, record: Record) -> None:
-        if isinstance(record, Check):
-            record = record.in_brief()
         if isinstance(record, StepResult):
             self.steps.append(record)
-        if isinstance(record, AttemptStart | Attempt | StepResult):
             self._alive_at = max(self._alive_at, record.at)
-        if isinstance(record, Draft | Check | Adjudication | RepairCheck | Instruction):
+        if isinstance(record, _CHANGES_MERIT):
             self._best_solution = None
         self.notebook.note(record)
         self.context.note(record)
@@ -106,20 +122,8 @@ class ProblemState:
             case Status():
                 self.statuses.append(record)
                 self._instructions_before_status = len(self.instructions)
-                lost = self.lost_if_killed()
-                self.attempts += lost
-                self.spend = total_spend([self.spend, *(attempt.charge for attempt in lost)])
+                self.attempts += self.lost_if_killed()
                 self.in_flight.clear()
-            case AttemptStart():
-                self.in_flight[record.key] = record
-            case Attempt():
-                self.in_flight.pop(record.key, None)
-                self.attempts.append(record)
-                self.spend = self.spend.plus(record.charge)
-                self.simulated |= record.simulated
-                if record.outcome is Outcome.OK:
-                    name, began = record.endpoint_name, record.first_token_at or record.started_at
-                    self.served_at[name] = max(began, self.served_at.get(name, began))
             case Outage():
                 self.outages[record.endpoint] = record
             case Draft():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Literal
 
 from qedflow.core.chat import CHARACTERS_PER_TOKEN, Usage
@@ -64,10 +65,8 @@ def unreported_output(characters: int, seconds: float, max_tokens: int) -> int:
 
 
 def total_spend(spends: Iterable[Spend]) -> Spend:
-    total = Spend()
-    for spend in spends:
-        total = total.plus(spend)
-    return total
+    spends = list(spends)
+    return Spend(**{name: sum(map(attrgetter(name), spends)) for name in Spend.model_fields})
 
 
 class Reserve(Frozen):

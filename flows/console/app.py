@@ -1,5 +1,6 @@
 """The console as an ASGI application: its routes, and what guards them."""
 
+import threading
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -41,13 +42,15 @@ _HEADERS = {
 }
 
 
-def make_app(root: Path, secret: str, config: Path | None = None) -> ASGIApp:
+def make_app(root: Path, secret: str, config: Path | None = None, *, read_ahead: bool = False) -> ASGIApp:
     """``root`` is a run's folder, or a folder of runs. ``config`` is the settings' file for new runs."""
     routes = [route for part in PARTS for route in part.ROUTES]
     routes += [Route("/assets/console.css", _styles), Route("/assets/console.js", _scripts)]
     routes += [Route("/assets/typesetter.js", _typesetter)]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _error, QedflowError: _error})
     app.state.runs, app.state.config = Runs(root), config
+    if read_ahead:
+        threading.Thread(target=app.state.runs.read_ahead, daemon=True).start()
     guarded = SameSiteOnly(LoginRequired(app, secret))
 
     async def console(scope: Scope, receive: Receive, send: Send) -> None:

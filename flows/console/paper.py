@@ -13,7 +13,7 @@ from starlette.routing import Route
 
 from qedflow.core.journal.database import Journal
 from qedflow.flows.console.pages import problem_of, render, run_of
-from qedflow.flows.run.drawing import draw_draft
+from qedflow.flows.run.drawing import DOES_NOT_COMPILE, draw_draft
 from qedflow.reports.page.drafts import checks_html, shown_draft
 from qedflow.reports.page.drawings import PDF, NotDrawnError, drawing_of, read_pages
 from qedflow.reports.page.family import versions
@@ -38,13 +38,19 @@ def _tex(request: Request) -> str:
         return journal.text(_name(request))
 
 
+def _failure(name: str) -> str:
+    until, cause = _failures.get(name, (0, ""))
+    return cause if time.monotonic() < until else ""
+
+
 def _draw(request: Request) -> str:
     """Why it has no pages, if it has none."""
     if drawing_of(name := _name(request)):
         return ""
+    if not problem_of(request).state.drafts[name].compiles:
+        return DOES_NOT_COMPILE
     with _ONE_TEX:
-        until, cause = _failures.get(name, (0, ""))
-        if time.monotonic() < until:
+        if cause := _failure(name):
             return cause
         try:
             asyncio.run(draw_draft(run_of(request), problem_of(request), name))
@@ -55,7 +61,10 @@ def _draw(request: Request) -> str:
 
 
 def draft(request: Request) -> Response:
-    problem, name, not_drawn = problem_of(request), _name(request), _draw(request)
+    """TeX takes seconds, so a draft without pages shows as its source, which asks again with ``?typeset``."""
+    problem, name = problem_of(request), _name(request)
+    waits = "typeset" in request.query_params or not problem.state.drafts[name].compiles
+    not_drawn = _draw(request) if waits else _failure(name)
     item, drawing = shown_draft(problem, name), drawing_of(name)
     pages = read_pages(drawing) if drawing else []
     return render(
@@ -68,7 +77,8 @@ def draft(request: Request) -> Response:
         pictures=[f"{name}/page/{number}.png" for number in range(1, len(pages) + 1)],
         prefix="draft",
         macros=problem_macros(problem, name),
-        not_drawn=not_drawn,
+        not_drawn="" if pages else not_drawn,
+        typesetting=not (pages or not_drawn or waits),
     )
 
 

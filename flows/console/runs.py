@@ -2,11 +2,13 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
+from qedflow.core.errors import QedflowError
+from qedflow.core.imports import uncollected
 from qedflow.core.output.folder import OutputFolder
 from qedflow.reports.data.status import runs_within
 from qedflow.reports.data.view import RunView
@@ -47,6 +49,13 @@ class Runs:
             found[name] = folder
         return found
 
+    def read_ahead(self) -> None:
+        """While the reader is still on the way. A page that needs an unreadable run names the fault."""
+        with suppress(OSError):
+            for folder in self.folders().values():
+                with suppress(QedflowError), self.reading(folder):
+                    pass
+
     @contextmanager
     def reading(self, folder: OutputFolder) -> Iterator[RunView]:
         """Pages are made in threads, so a view is refreshed only while no other page reads it."""
@@ -72,7 +81,8 @@ def _refreshed(kept: _Kept, folder: OutputFolder) -> RunView:
         view = view if same and len(view.set_aside) == len(list(folder.set_aside.glob("*/*.db"))) else None
     kept.manifest_as_of = as_of
     if view is None:
-        view = RunView(folder)
+        with uncollected():
+            view = RunView(folder)
         view.version += kept.view.version + 1 if kept.view else 0
     else:
         view.refresh()

@@ -18,7 +18,7 @@ def serve_console(listener: socket.socket, root: Path, secret: str, config: Path
 
     from qedflow.flows.console.app import make_app
 
-    app = make_app(root, secret, config)
+    app = make_app(root, secret, config, read_ahead=True)
     options = uvicorn.Config(app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=1)
     uvicorn.Server(options).run(sockets=[listener])
 

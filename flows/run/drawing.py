@@ -12,6 +12,7 @@ from qedflow.reports.page.drafts import leading_draft
 from qedflow.reports.page.drawings import NotDrawnError, draw, drawing_of
 from qedflow.tools.latex.compiler import PdfLatex
 
+DOES_NOT_COMPILE = "it does not compile"
 _DRAWING_SECONDS = 60
 _MOST_PROBLEMS = 20
 """The report has room for the pages of fewer."""
@@ -22,7 +23,7 @@ async def draw_draft(view: RunView, problem: ProblemView, name: str) -> None:
     if drawing_of(name):
         return
     if not problem.state.drafts[name].compiles:
-        raise NotDrawnError("it does not compile")
+        raise NotDrawnError(DOES_NOT_COMPILE)
     try:
         pdf = _shipped_pdf(view, problem, name) or await _compiled(view, problem, name)
         async with asyncio.timeout(_DRAWING_SECONDS):

@@ -75,11 +75,11 @@ def run_cost(
     gpu_hour_usd: float | None = None,
 ) -> RunCost:
     """``prices`` and ``gpu_hour_usd`` replace the configured ones."""
-    attempts = [attempt for _, attempt in view.attempts()]
+    attempts = [attempt for spender in view.spenders for attempt in spender.attempts]
     start = view.manifest.deadline.started_at
     # Not the statuses: an export may write one days after the nodes were given back.
     steps = [problem.state.steps[-1].at for problem in view.problems.values() if problem.state.steps]
-    end = max(start, now) if running else max([start, *steps, *(attempt.at for attempt in attempts[-1:])])
+    end = max(start, now) if running else max([start, *steps, *(attempt.at for attempt in attempts)])
     hours = (end - start) / 3600
     lines = tuple(_by_endpoint(view, attempts, hours, prices, gpu_hour_usd))
     token_usd, gpu_usd = (

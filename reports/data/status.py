@@ -88,7 +88,7 @@ def run_status(view: RunView, now: float) -> RunStatus:
         seconds_left=round(max(0.0, deadline.ends_at - now), 1),
         accepted=sum(problem.answer is Answer.ACCEPTED for problem in problems),
         human_input=any(problem.human_input for problem in problems),
-        tokens=Totals.of(attempt for _, attempt in view.attempts()),
+        tokens=Totals.of(attempt for spender in view.spenders for attempt in spender.attempts),
         spending=spending(view, now, running=running),
         budget=budget_uses(view),
         notes=(*view.manifest.notes, *filter(None, [edit_notice(view)])),

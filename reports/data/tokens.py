@@ -61,22 +61,36 @@ class Totals:
 
     @classmethod
     def of(cls, attempts: Iterable[Attempt]) -> "Totals":
-        attempts = list(attempts)
-        counted = [attempt for attempt in attempts if attempt.usage.output_tokens is not None]
-        estimates = [attempt.estimated_usd for attempt in attempts if attempt.estimated_usd]
-        output = known_sum(attempt.usage.output_tokens for attempt in attempts)
-        seconds = sum(attempt.at - attempt.started_at for attempt in counted)
+        """In one pass, since a long run's attempts are slow to go through."""
+        inputs, cached, outputs, reasoning, costs, estimates = [], [], [], [], [], []
+        failed, unpriced, seconds, ok = 0, 0, 0.0, Outcome.OK
+        for attempt in attempts:
+            usage, usd = attempt.usage, attempt.usd
+            inputs.append(usage.input_tokens)
+            cached.append(usage.cached_tokens)
+            outputs.append(written := usage.output_tokens)
+            reasoning.append(usage.reasoning_tokens)
+            costs.append(usd)
+            failed += attempt.outcome is not ok
+            if written is not None:
+                seconds += attempt.at - attempt.started_at
+            if usd is None:
+                if estimate := attempt.estimated_usd:
+                    estimates.append(estimate)
+                elif written is not None:
+                    unpriced += 1
+        output = known_sum(outputs)
         return cls(
-            attempts=len(attempts),
-            failed=sum(attempt.outcome is not Outcome.OK for attempt in attempts),
-            unreported=len(attempts) - len(counted),
-            input_tokens=known_sum(attempt.usage.input_tokens for attempt in attempts),
-            cached_tokens=known_sum(attempt.usage.cached_tokens for attempt in attempts),
+            attempts=len(outputs),
+            failed=failed,
+            unreported=outputs.count(None),
+            input_tokens=known_sum(inputs),
+            cached_tokens=known_sum(cached),
             output_tokens=output,
-            reasoning_tokens=known_sum(attempt.usage.reasoning_tokens for attempt in attempts),
-            usd=known_sum([*(attempt.usd for attempt in attempts), *estimates]),
+            reasoning_tokens=known_sum(reasoning),
+            usd=known_sum([*costs, *estimates]),
             estimated_usd=sum(estimates) or None,
-            unpriced=sum(attempt.usd is None and not attempt.estimated_usd for attempt in counted),
+            unpriced=unpriced,
             tokens_per_s=output / seconds if output is not None and seconds > 0 else None,
         )
 

@@ -44,7 +44,7 @@ def merged(*sets: Macros) -> Macros:
 
 
 def without_comments(text: str) -> str:
-    return _COMMENT.sub(lambda found: found[1] or "", text)
+    return _COMMENT.sub(lambda found: found[1] or "", text) if "%" in text else text
 
 
 def argument(text: str, start: int) -> tuple[str, int]:

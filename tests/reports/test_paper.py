@@ -108,6 +108,25 @@ def test_a_withheld_draft_shows_as_pages_with_each_finding_beside_its_passage(tm
 
 
 @pytest.mark.slow
+def test_findings_show_before_tex_has_run_and_the_pages_or_the_cause_follow(tmp_path):
+    run, tex = Run(tmp_path), TEX.replace("notation", "what comes first")
+    address = objected_to(run, tex, {FIRST: "False."})
+    with served(run.folder.root) as console:
+        html = console.get(address).text
+        assert drawing_of(sha256(tex)) is None
+        assert "False." in html
+        assert "what comes first" in html
+        with console.page(address) as page:
+            page.locator("#draft-page1 #draft-f-F0").wait_for()
+            assert page.locator("#typesetting, .source").count() == 0
+            broken = objected_to(Run(tmp_path / "b"), tex.replace("newpage", "nosuch"), {FIRST: "False."})
+            with served(tmp_path / "b/out") as other:
+                other.log_in(page, broken)
+                assert "it does not compile here" in page.locator("#not-drawn").inner_text()
+                assert 'id="awaited"' not in other.get(broken).text
+
+
+@pytest.mark.slow
 def test_passages_of_a_real_manuscript_are_found_on_its_pages(tmp_path, public_data):
     tex = min(public_data.glob("batch-2/batch-2-raw-outputs/*/Output/*.tex")).read_text()
     sentences = re.findall(r"(?<= )(?:[a-z]{2,} ){6}[a-z]+(?= )", tex.partition(r"\begin{document}")[2])
@@ -115,7 +134,7 @@ def test_passages_of_a_real_manuscript_are_found_on_its_pages(tmp_path, public_d
     run = Run(tmp_path)
     address = objected_to(run, tex, dict.fromkeys(quotes, "Why?"))
     with served(run.folder.root) as console:
-        marked = "".join(highlighted(console.get(address).text, tex))
+        marked = "".join(highlighted(console.get(f"{address}?typeset").text, tex))
     assert len(quotes) > 3
     assert [words for words in quotes if words.replace(" ", "") not in marked] == []
     assert len(marked) < 1.1 * sum(len(words.replace(" ", "")) for words in quotes)

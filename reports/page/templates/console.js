@@ -69,8 +69,8 @@
     patchChildren(old, fresh);
   }
 
-  async function update() {
-    const response = await fetch(location.href);
+  async function update(address = location.href) {
+    const response = await fetch(address);
     if (!response.ok) throw new Error(response.statusText);
     if (response.redirected) return location.replace(response.url);
     const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
@@ -79,10 +79,17 @@
     const mark = marks.find((e) => e.getBoundingClientRect().top > 0 && e.getBoundingClientRect().height);
     const top = mark?.getBoundingClientRect().top;
     for (const id of ["top", "main"]) patch(document.getElementById(id), fresh.getElementById(id));
-    if (mark?.isConnected) scrollBy(0, mark.getBoundingClientRect().top - top);
+    const moved = mark && document.getElementById(mark.id);
+    if (moved) scrollBy(0, moved.getBoundingClientRect().top - top);
     document.title = fresh.title;
     document.body.dataset.version = fresh.body.dataset.version;
     document.dispatchEvent(new Event("updated"));
+  }
+
+  // A page with a slow part comes without it, and links to itself with it.
+  async function fillIn() {
+    const link = document.getElementById("awaited");
+    if (link) await update(link.href).catch(() => {});
   }
 
   async function follow() {
@@ -99,8 +106,10 @@
       document.getElementById("offline").hidden = answers;
     }
     // A page that is slow to make is asked for less often.
-    setTimeout(follow, Math.min(30000, Math.max(POLL_MS, 20 * (performance.now() - began))));
+    followIn(Math.min(30000, Math.max(POLL_MS, 20 * (performance.now() - began))));
   }
+
+  const followIn = (ms) => fillIn().then(() => setTimeout(follow, ms));
 
   const base64 = (file) =>
     new Promise((resolve, reject) => {
@@ -151,6 +160,6 @@
       logIn(linked);
     }
   } else if (document.body.dataset.version) {
-    setTimeout(follow, POLL_MS);
+    followIn(POLL_MS);
   }
 }
