@@ -127,10 +127,10 @@ def test_500_drafts_are_all_there_with_few_in_view_and_the_report_keeps_the_resu
     assert ("Draft 10 accepted the result" in report, "480 older drafts too" in report) == (True, True)
 
 
-def gated(run, text="Words."):
+def gated(run, text="Words.", manuscript=""):
     """A try with a repaired gap, an undecided check, and one planted flaw found and one missed."""
-    tex = f"Let $n > 0$. Then $n \\ne 0$. {text}"
-    copies = tex.replace("n > 0", "n \\ge 0"), tex.replace("\\ne", "=")
+    tex = f"Let $n > 0$. Then $n \\ne 0$. {text}\n{manuscript}"
+    copies = tex.replace("n > 0", "n \\ge 0", 1), tex.replace("\\ne", "=", 1)
     flaws = [
         PlantedFlaw(copy_sha256=sha256(copies[0]), start=tex.index("n > 0"), replacement="n \\ge 0"),
         PlantedFlaw(copy_sha256=sha256(copies[1]), start=tex.index("\\ne"), replacement="="),
@@ -269,11 +269,16 @@ def test_with_no_drafts_both_pages_say_so(tmp_path):
 
 
 @pytest.mark.slow
-def test_by_keyboard_on_a_phone_from_the_tree_to_the_changes_with_markup_as_text(tmp_path):
+def test_by_keyboard_on_a_phone_from_the_tree_to_real_changes_with_markup_as_text(tmp_path, public_data):
+    solutions = public_data / "batch-2" / "batch-2-AI-solutions" / "problem-01"
+    first, other = ((solutions / f"submission-{name}.tex").read_text("utf-8") for name in "AB")
     run = Run(tmp_path)
-    tex, _ = gated(run, MARKUP)
+    tex, _ = gated(run, MARKUP, first)
     planned(run, MARKUP)
-    run.add(draft("r2/compile", f"Let $n > 1$. {MARKUP * 2}", tex), texts=[f"Let $n > 1$. {MARKUP * 2}"])
+    revised, anew = tex.replace(" and ", " AND "), f"{other}\n{MARKUP * 2}"
+    run.add(
+        draft("r2/compile", revised, tex, 30), draft("r3/compile", anew, revised, 40), texts=[revised, anew]
+    )
     with served(run.folder.root) as console, console.page(HISTORY, viewport=NARROW) as page:
 
         def sound():
@@ -285,11 +290,22 @@ def test_by_keyboard_on_a_phone_from_the_tree_to_the_changes_with_markup_as_text
         assert sound()
         page.locator(".graph a").last.press("Enter")
         assert "C holds." in page.locator("li:target").inner_text()
-        page.select_option("#pick-from", index=1)
-        page.select_option("#pick-to", index=0)
-        page.get_by_role("button", name="Show changes").press("Enter")
-        assert page.locator(".changes del").first.inner_text().startswith("1$.")
-        assert sound()
+
+        def changed(old, new):
+            page.select_option("#pick-from", index=old)
+            page.select_option("#pick-to", index=new)
+            page.get_by_role("button", name="Show changes").press("Enter")
+            shown = page.locator(f"#changes-{old + 1}-{new + 1}")
+            shown.wait_for()
+            assert sound()
+            return [" ".join(shown.locator(tag).all_text_contents()) for tag in ("del", "ins")]
+
+        removed, added = changed(1, 0)
+        assert removed.replace("AND", "and").split() == added.split()
+        assert removed.count("AND") == first.count(" and ") > 0
+        removed, added = changed(0, 2)
+        assert len(added.split()) - len(removed.split()) == len(anew.split()) - len(tex.split())
+        assert "<img src=x onerror=window.ran=1>" in page.locator(".changes").text_content()
 
 
 @pytest.mark.slow
