@@ -23,13 +23,14 @@ _NAME = re.compile(r"(?:\\(?:begin\{)?)([a-zA-Z@]+)")
 
 
 @functools.cache
-def _standard() -> frozenset[str]:
+def standard_commands() -> frozenset[str]:
+    """Those of LaTeX and the usual packages, without their backslashes."""
     return frozenset(resources.files(__package__).joinpath("standard_commands.txt").read_text().split())
 
 
 def undefined_macros(text: str, packages: Iterable[str] = ()) -> list[str]:
     """Those that neither LaTeX, the usual packages, the installed ``packages`` nor the text defines."""
-    if not set(_USED.findall(text)) - _standard() - {""}:
+    if not set(_USED.findall(text)) - standard_commands() - {""}:
         return []
     code = _PICTURE.sub("", code_of(text))
     code = code[: end.start()] if (end := END_DOCUMENT.search(code)) else code
@@ -38,7 +39,9 @@ def undefined_macros(text: str, packages: Iterable[str] = ()) -> list[str]:
     defined |= {name[2:] + end for name in defined if name.startswith("if") for end in ("true", "false")}
     defined |= {f"the{name}" for name in defined}
     unknown = [
-        n for n in dict.fromkeys(_USED.findall(code)) if n and n not in defined and n not in _standard()
+        n
+        for n in dict.fromkeys(_USED.findall(code))
+        if n and n not in defined and n not in standard_commands()
     ]
     for path in installed(*packages) if unknown else ():
         words = set(_NAME.findall(path.read_text(errors="replace"))) if path.is_absolute() else set()
@@ -61,7 +64,7 @@ def shown_packages(packages: dict[str, str], text: str) -> dict[str, str]:
     while wanted:
         for index in defining.pop(macro := wanted.pop(), ()):
             # A class's \maketitle or \section is long and leads to all the rest of it.
-            if macro not in _standard() or "@" not in entries[index][1]:
+            if macro not in standard_commands() or "@" not in entries[index][1]:
                 wanted += _NAME.findall(entries[index][1]) if index not in kept and macro else []
                 kept.add(index)
     excerpts = dict.fromkeys(packages, "% Only the definitions that the text uses are shown.\n")

@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from qedflow.core.projects.definitions import standard_commands
+
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _TOKEN = re.compile(r"\s*(\\[a-zA-Z]+|\\.|.|\Z)", re.DOTALL)
 _OPTION = re.compile(r"[ \t]*\n?[ \t]*\[((?:[^\[\]{}]|\{[^{}]{0,200}\}|\[[^\[\]]{0,80}\]){0,400}+)\]")
@@ -17,7 +19,20 @@ _OTHER_DEFINITION = re.compile(
     r"|Delimiter)|DeclarePairedDelimiterX(?:PP)?|(?:re)?newrobustcmd)\*?\s*\{?(\\[a-zA-Z]+)"
 )
 _COMMENT = re.compile(r"(\\.)|%[^\n]*(?:\n[ \t]*+(?!\n))?", re.DOTALL)
-_TAKES_TWO = re.compile(r"\\(?:[cdt]?frac|[dt]?binom|overset|underset|stackrel)")
+# The typesetter's commands that take arguments. LaTeX gives these all of a macro that stands for one.
+_TAKES_TWO = re.compile(
+    r"\\(?:[cdt]?frac|[dt]?binom|overset|underset|stackrel|splitd?frac|cancelto|textcolor|sideset)"
+)
+_TAKES_ONE = re.compile(
+    r"\\(?:math(?:bf|it|rm|sf|tt|cal|scr|frak|bbm?|ds|normal|[clr]lap)|text(?:bf|it|rm|sf|tt|up|normal)?"
+    r"|bm|boldsymbol|pmb|Bbb|operatorname|[fm]box|boxed|[hv]?phantom|smash|[bx]?cancel|p?mod|pod|substack|tag"
+    r"|(?:over|under)(?:brace|bracket|(?:left|right|leftright)arrow)|x[a-zA-Z]*(?:arrow|harpoon|mapsto)[a-z]*)"
+)
+# These take all of such a macro or only its start, depending on the command and the packages.
+_TAKES_ONE_OR_PART = re.compile(
+    r"\\(?:sqrt|(?:over|under)line|(?:wide)?(?:hat|tilde)|bar|vec|d{1,4}ot|check|breve|acute|grave|mathring"
+    r"|math(?:op|bin|rel|ord|open|close|punct|inner))"
+)
 _DEEPEST = 12
 
 
@@ -69,7 +84,7 @@ def option(text: str, start: int) -> tuple[str | None, int]:
 def take_definitions(text: str) -> tuple[Macros, str]:
     """The macros that a text defines, and the text without those definitions."""
     definitions: list[Macros] = []
-    kept, position = [], 0
+    kept, position, defined = [], 0, set[str]()
     while found := _DEFINITION.search(text, position):
         kept.append(text[position : found.start()])
         if found["how"] == "def" and not text[found.end() : found.end() + 20].lstrip().startswith("{"):
@@ -86,7 +101,12 @@ def take_definitions(text: str) -> tuple[Macros, str]:
         elif found["how"] == "DeclarePairedDelimiter":
             closer, position = argument(text, position)
             body, arguments, default = rf"\left{body} #2\right{closer} ", 2, ""
-        definitions.append({found["name"]: PageMacro(body, min(arguments, 9), default)})
+        name, macro = found["name"], PageMacro(body, min(arguments, 9), default)
+        if found["how"] != "providecommand":
+            definitions.append({name: macro})
+        elif name not in defined:  # It has no effect on a name that exists, as a package's name may.
+            definitions.append({name: None if name[1:] in standard_commands() else macro})
+        defined.add(name)
     rest = "".join(kept) + text[position:]
     definitions += [{name: None} for name in _OTHER_DEFINITION.findall(rest)]
     aliases = [pair for pair in _ALIAS.findall(rest) if pair[1] not in (r"\relax", r"\undefined")]
@@ -102,13 +122,11 @@ def expand(text: str, macros: Macros) -> str:
     def expanded(text: str, depth: int) -> str:
         nonlocal allowance
         parts, copied, position = [], 0, 0
-        argument_ends: set[int] = set()
+        argument_ends: dict[int, bool] = {}
         while command := _COMMAND.search(text, position):
             position = command.end()
             if command[0] not in macros:
-                if _TAKES_TWO.fullmatch(command[0]):
-                    first = argument(text, option(text, position)[1])[1]
-                    argument_ends |= {first, argument(text, first)[1]}
+                argument_ends |= _argument_ends(command, text)
                 continue
             if (macro := macros[command[0]]) is None:
                 raise UnreadableMacroError(command[0])
@@ -118,12 +136,37 @@ def expand(text: str, macros: Macros) -> str:
                 raise UnreadableMacroError(command[0])
             body = expanded(_filled(macro.body, values), depth + 1)
             if command.end() in argument_ends:  # In \frac1\N, all of \N is the denominator.
+                taken_whole = argument_ends[command.end()]
+                if values if taken_whole else not _is_one_symbol(body):  # LaTeX would cut it in two.
+                    raise UnreadableMacroError(command[0])
                 body = f"{{{body}}}"
+            else:  # It may end in a command whose arguments follow it.
+                onward, shift = f"{body} {text[position:]}", position - len(body) - 1
+                for inner in _COMMAND.finditer(body):
+                    ends = _argument_ends(inner, onward).items()
+                    argument_ends |= {end + shift: whole for end, whole in ends if end > len(body)}
             parts += [text[copied : command.start()], body]
             copied = position
         return _joined([*parts, text[copied:]])
 
     return expanded(text, 0)
+
+
+def _argument_ends(command: re.Match[str], text: str) -> dict[int, bool]:
+    """Where each of a built-in command's arguments ends, and whether it surely takes a macro whole."""
+    two, whole = _TAKES_TWO.fullmatch(command[0]), not _TAKES_ONE_OR_PART.fullmatch(command[0])
+    if whole and not two and not _TAKES_ONE.fullmatch(command[0]):
+        return {}
+    start = command.end() + text.startswith("*", command.end())
+    first = argument(text, option(text, start)[1])[1]
+    return dict.fromkeys((first, argument(text, first)[1]) if two else (first,), whole)
+
+
+def _is_one_symbol(body: str) -> bool:
+    """A token or a group, perhaps in a font."""
+    font = _COMMAND.match(body := body.strip())
+    start = font.end() if font and _TAKES_ONE.fullmatch(font[0]) else 0
+    return argument(body, start)[1] == len(body)
 
 
 def _arguments(macro: PageMacro, text: str, position: int) -> tuple[dict[str, str], int]:
