@@ -77,14 +77,21 @@ class GateAttempt:
         return await self.dismisses(objections, checks[-1]) and all(check.verdict for check in checks)
 
     async def dismisses(
-        self, findings: Iterable[Finding], after: StepResult, *, mild_too: bool = False
+        self,
+        findings: Iterable[Finding],
+        after: StepResult,
+        *,
+        mild_too: bool = False,
+        beside_planted: bool = False,
     ) -> bool:
         """Adjudicate the objections, gravest first, up to the first that stands."""
         objections = [finding for finding in findings if finding.blocking or mild_too]
         objections.sort(key=lambda it: (not self._needs_no_hearing(it), it.severity is not Severity.FATAL))
         cleared = True
         for finding in objections:
-            if (cleared or self.wants_every_flaw) and not await self._dismisses(finding, after):
+            if (cleared or self.wants_every_flaw) and not await self._dismisses(
+                finding, after, beside_planted
+            ):
                 self.standing.append(finding)
                 cleared = False
         return cleared
@@ -93,13 +100,14 @@ class GateAttempt:
         confirmed = (other.id for other in self.having(Disposition.CONFIRMED))
         return finding.admitted or (finding.kind == SELF_CONFIRMING and finding.id in confirmed)
 
-    async def _dismisses(self, finding: Finding, after: StepResult) -> bool:
+    async def _dismisses(self, finding: Finding, after: StepResult, beside_planted: bool) -> bool:
         if finding.kind == SELF_CONFIRMING and self._needs_no_hearing(finding):
             return False
         if finding.quote and any(other.quote and same_passage(finding, other) for other in self.standing):
             return False  # That passage has a flaw already, so a hearing would decide nothing.
         key = f"{self.terms.lineage}adjudicate-{finding.id}"
-        self.results.append(judged := await adjudicate(self.desk, key, self.draft, finding, after))
+        judged = await adjudicate(self.desk, key, self.draft, finding, after, beside_planted=beside_planted)
+        self.results.append(judged)
         return judged.dismissed
 
     async def repairs_hold(self) -> bool:

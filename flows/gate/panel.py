@@ -13,7 +13,7 @@ from qedflow.core.gate.quotations import located
 from qedflow.core.gate.terms import PanelQuota
 from qedflow.flows.branches import Branches
 from qedflow.flows.gate.attempt import GateAttempt
-from qedflow.tasks.check.planting import measurement, plant, read_copy, tally
+from qedflow.tasks.check.planting import measurement, other_objections, plant, read_copy, tally
 from qedflow.tasks.check.reading import replacement, replacing_void, without_fault
 from qedflow.tasks.check.review import RefereeBrief, referee
 from qedflow.tasks.desk import all_of
@@ -112,7 +112,7 @@ class Panel:
                 numbers = range(len(readings) + 1, len(readings) + wanted + 1)
                 await self._plant(numbers[-1])
                 readings += (new := await all_of(map(partial(self._read_copy, quota, place), numbers)))
-                if not await self._dismisses_strays(new):
+                if not await self._dismisses_strays(numbers, new):
                     return False
             key = f"{terms.lineage}measurement{place}"
             attempt.results.append(await measurement(attempt.desk, key, quota.family, readings))
@@ -144,8 +144,18 @@ class Panel:
 
         return await replacing_void(attempt.desk, key, ask, answered)
 
-    async def _dismisses_strays(self, readings: list[Check]) -> bool:
+    async def _dismisses_strays(self, numbers: range, readings: list[Check]) -> bool:
         """An objection to another passage of a copy may be true of the proof itself."""
-        text = self.attempt.desk.journal.text(self.attempt.draft.sha256)
+        attempt, text_of = self.attempt, self.attempt.desk.journal.text
+        text = text_of(attempt.draft.sha256)
         strays = [located(finding, text) for it in readings if it.caught is None for finding in it.findings]
-        return await self.attempt.dismisses(strays, readings[-1])
+        flaws = (self._flaws[number - 1][0] for number in numbers)
+        beside = [
+            located(finding, text)
+            for reading, flaw in zip(readings, flaws, strict=True)
+            if reading.caught
+            for finding in other_objections(reading, flaw, text_of(flaw.copy_sha256))
+        ]
+        return await attempt.dismisses(strays, readings[-1]) and await attempt.dismisses(
+            (finding for finding in beside if finding.quote), readings[-1], beside_planted=True
+        )

@@ -29,8 +29,14 @@ _ON_REPAIR = {
 
 
 @step("adjudication")
-async def adjudicate(desk: Desk, key: str, draft: Draft, finding: Finding, after: StepResult) -> Adjudication:
-    """The objector's own family decides, since another might share the blind spot that hid the flaw."""
+async def adjudicate(
+    desk: Desk, key: str, draft: Draft, finding: Finding, after: StepResult, *, beside_planted: bool = False
+) -> Adjudication:
+    """The objector's own family decides, since another might share the blind spot that hid the flaw.
+
+    An objection raised ``beside_planted`` flaws may only follow from them. Every copy can bring one, so the
+    adjudicators' errors would add up against a sound proof. It counts only if two hearings uphold it.
+    """
     state = desk.recorder.state
     raised_here = any(it.id == finding.id for it in state.ledger.having(draft.sha256, Disposition.OPEN))
     if finding.admitted and raised_here and draft.purpose is not Purpose.PARTIAL:
@@ -50,9 +56,14 @@ async def adjudicate(desk: Desk, key: str, draft: Draft, finding: Finding, after
         repair = last_text(content, "repair") or vote.reason or finding.repair or finding.message
         return [vote.model_copy(update={"repair": repair * (vote.disposition is Disposition.REPAIR_OFFERED)})]
 
-    (result,) = await _poll(
-        desk, key, "adjudicate", draft, [finding], parse, finding=finding, options=list(options)
-    )
+    async def hear(key: str) -> Adjudication:
+        values = {"finding": finding, "options": list(options), "beside_planted": beside_planted}
+        return (await _poll(desk, key, "adjudicate", draft, [finding], parse, **values))[0]
+
+    result = await hear(key)
+    if beside_planted and (not result.dismissed or result.disposition is Disposition.REPAIR_OFFERED):
+        mildness = [None, *Disposition].index
+        result = max(result, await hear(f"{key}-again"), key=lambda it: mildness(it.disposition))
     if result.disposition is Disposition.REPAIR_OFFERED:
         repair = next(vote.repair for vote in result.votes if vote.repair)
         return result.model_copy(update={"finding": finding.model_copy(update={"repair": repair})})

@@ -67,6 +67,11 @@ async def read_copy(
     return check.model_copy(update={"role": "planted", "caught": caught or (False if check.passed else None)})
 
 
+def other_objections(reading: Check, flaw: PlantedFlaw, copy: str) -> list[Finding]:
+    """Those that quote text away from the planted passage, which the copy shares with the proof."""
+    return [it for it in reading.findings if it.blocking and not _is_about(it, flaw, copy)]
+
+
 def _is_about(finding: Finding, flaw: PlantedFlaw, copy: str) -> bool:
     if not (finding.blocking or finding.repair):
         return False  # A slip is never looked at again, so the flaw would have shipped.

@@ -61,6 +61,46 @@ async def test_an_objection_elsewhere_in_a_copy_is_heard_against_the_proof(tmp_p
     assert answer == "blank" or f"{LEAD} of {LEAD + 1} planted" in bench.entry.reason
 
 
+def with_a_distant_objection(tmp_path, first, again):
+    """Each referee of a copy finds the planted flaw, and also objects to the passage farthest from it."""
+
+    def referee(request):
+        copy = request.messages[1].content.partition("<manuscript>")[2].partition("</manuscript>")[0]
+        assert copy.index("Planted step") > 500 + copy.index("documentclass")
+        quotes = {"Planted step": "False.", copy.strip().splitlines()[0]: "Far away."}
+        found = (
+            f'<finding severity="major"><quote>{q}</quote>{said}</finding>' for q, said in quotes.items()
+        )
+        return "".join(found) + verdict("has_errors")
+
+    script = {"*/planted*": referee, "*adj*-again*": verdict(again), "*adj*": verdict(first)}
+    return scripted_bench(tmp_path, script, rlcr={"max_rounds": 1})
+
+
+@pytest.mark.parametrize(
+    ("first", "again", "answer"),
+    [
+        ("confirmed", "confirmed", "blank"),
+        ("confirmed", "mistaken", "accepted"),
+        ("mistaken", "confirmed", "accepted"),
+    ],
+)
+async def test_a_referee_that_finds_the_planted_flaw_is_also_heard_on_other_passages(
+    tmp_path, first, again, answer
+):
+    bench = with_a_distant_objection(tmp_path, first, again)
+    await bench.work()
+    heard = [bench.request(task).messages[1].content for task in tasks(bench, "adjudicate")]
+    assert heard and all("Far away." in it and "altered copy" in it and "Planted" not in it for it in heard)
+    assert bench.entry.answer == answer
+    assert answer == "blank" or f"{LEAD} of {LEAD} planted" in bench.entry.reason
+
+
+async def test_an_objection_to_the_planted_passage_is_never_heard(tmp_path):
+    bench = scripted_bench(tmp_path, {"*adj*": verdict("confirmed")})
+    assert (await bench.work()).stop is Stop.ACCEPTED and not tasks(bench, "adjudicate")
+
+
 @pytest.mark.parametrize(
     ("task", "reply"),
     [
