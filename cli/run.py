@@ -39,6 +39,7 @@ from qedflow.core.errors import DiskFullError, InputError
 from qedflow.flows.alerts.refusals import alerting_refusal
 
 if TYPE_CHECKING:
+    from qedflow.core.config.settings import Settings
     from qedflow.core.problems.problem import Problem
     from qedflow.flows.run.mirroring import Mirroring
     from qedflow.flows.run.opening import RunSpec
@@ -213,6 +214,10 @@ def resume(
     model: Model = None,
     referee: Referees = None,
     config: Config = None,
+    trust: Annotated[
+        bool,
+        typer.Option("--trust", help="Use the addresses, variables, paths and agent that the folder names."),
+    ] = False,
     json: Json = False,
 ) -> None:
     """Continue a run that has stopped. It keeps the flags and variables that it last had."""
@@ -220,8 +225,8 @@ def resume(
 
     from qedflow.cli.locations import local_output
     from qedflow.core.config.loading import named_config, variables_in_force
-    from qedflow.core.config.own_start import dropped_command, remember_config, require_own_context
-    from qedflow.core.config.reloading import current_settings, merged
+    from qedflow.core.config.own_start import dropped_command, remember_config, require_own
+    from qedflow.core.config.reloading import merged, unchecked_settings
     from qedflow.flows.prefect.host import PARENT_VARIABLE
     from qedflow.flows.run.opening import RunSpec
     from qedflow.reports.data.view import RunView
@@ -236,10 +241,13 @@ def resume(
     manifest = view.manifest.model_copy(update={"config": named or view.manifest.config, "overrides": flags})
     path = manifest.config if manifest.config.is_file() else None
     only = tuple(dict.fromkeys((*manifest.only, *restart))) if manifest.only else ()
-    settings = current_settings(manifest, os.environ)
-    problems, warnings = _statements(view, restart)
+    settings = unchecked_settings(manifest, os.environ)
     sources, _ = context_flags(settings, [it.id for it in manifest.problems], (context, paper, premise))
-    require_own_context(manifest, settings, sources, os.environ)
+    if not trust:
+        input = Path(os.path.realpath(manifest.input))
+        reads_outside = restart and os.path.lexists(input) and not input.is_relative_to(local.root.resolve())
+        require_own(manifest, settings, os.environ, sources, manifest.input if reads_outside else None)
+    problems, warnings = _statements(view, restart, settings)
     warnings += dropped_command(manifest, settings)
     spec = RunSpec(
         input=manifest.input,
@@ -262,7 +270,9 @@ def resume(
     _carry_out(spec, warnings, json, signals, mirroring)
 
 
-def _statements(view: "RunView", restart: Sequence[str]) -> tuple[list["Problem"], list[str]]:
+def _statements(
+    view: "RunView", restart: Sequence[str], settings: "Settings"
+) -> tuple[list["Problem"], list[str]]:
     """From the journals, but from the input for those to restart. Also what to tell the user about that."""
     from qedflow.core.problems.reader import read_problems
     from qedflow.core.steering.instructions import Verb
@@ -277,7 +287,8 @@ def _statements(view: "RunView", restart: Sequence[str]) -> tuple[list["Problem"
     current: dict[str, Problem] = {}
     try:
         if input.exists():
-            read = read_problems(input, view.settings.input, repair=view.settings.run.contest)
+            options = view.settings.input.model_copy(update={"figures": settings.input.figures})
+            read = read_problems(input, options, repair=view.settings.run.contest)
             current = {problem.id: problem for problem in read.problems}
     except (InputError, OSError):
         if restart:  # It may be half corrected, so the old statement is not what is wanted.
@@ -341,7 +352,8 @@ def _carry_out(
         from qedflow.cli.ui import console_beside
 
         console = make_console(stderr=json)
-        had_console = stack.enter_context(console_beside(spec.folder, spec.settings, spec.config, console))
+        config = spec.own_config
+        had_console = stack.enter_context(console_beside(spec.folder, spec.settings, config, console))
 
         import asyncio
 

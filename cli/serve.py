@@ -26,7 +26,7 @@ def serve(
     from qedflow.cli.terminal import TerminalWatcher, make_console, say
     from qedflow.cli.ui import console_beside
     from qedflow.core.config.loading import CONFIG_NAME, find_config, load_settings, named_config
-    from qedflow.core.config.own_start import remember_config
+    from qedflow.core.config.own_start import config_for_new_runs, remember_config
     from qedflow.core.errors import InputError
     from qedflow.core.output.folder import OutputFolder
     from qedflow.flows.prefect.host import Address
@@ -44,6 +44,7 @@ def serve(
             # A run that never had a file has nothing to do with one in the working folder.
             adopted = beside if beside.is_file() else path if manifest.had_config else None
     settings = load_settings(path, os.environ)
+    path = config_for_new_runs(served, path, named_config(config, os.environ))
     address = Address(host, settings.prefect.port if port is None else port)
     require_password(address, os.environ)  # Before anything listens, the console included.
 

@@ -32,7 +32,8 @@ def ui(
 ) -> None:
     """Read and steer a live or finished run in your browser."""
     from qedflow.cli.terminal import make_console, say
-    from qedflow.core.config.loading import CONFIG_NAME, find_config, load_keys
+    from qedflow.core.config.loading import CONFIG_NAME, find_config, load_keys, named_config
+    from qedflow.core.config.own_start import config_for_new_runs
     from qedflow.core.output.folder import OutputFolder
     from qedflow.flows.console.launch import bound_console
     from qedflow.flows.console.server import serve_console
@@ -46,6 +47,7 @@ def ui(
     beside = folder.root / CONFIG_NAME
     path = find_config(config, os.environ) or (beside if beside.is_file() else None)
     wanted = load_keys(path, os.environ, [("console",)]).console.port if port is None else port
+    path = config_for_new_runs(folder, path, named_config(config, os.environ))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # So that the login's files are removed.
     with suppress(KeyboardInterrupt), bound_console(folder, wanted, or_any=port is None) as bound:
         _announce(bound, terminal)

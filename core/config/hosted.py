@@ -1,17 +1,20 @@
 """Filling in a hosted endpoint from ``PROVIDER:NAME``: its address, key, prices and context window."""
 
+import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from qedflow.core.config.given import FLAGS, Given, place_of
 from qedflow.core.config.providers import PROVIDERS, ProviderName, split_model
 from qedflow.core.config.schema import suggest
-from qedflow.core.config.values import split_list
+from qedflow.core.config.values import clean_url, split_list
 from qedflow.core.config.variables import SHORTHANDS, read_variable
 from qedflow.core.errors import ConfigError
 from qedflow.core.scheduling.prices import FREE, look_up, price_list_at
 
 _OLLAMA_PORT = 11434
+_REGION = re.compile(r"(?<=\.)[a-z]{2}(?:-[a-z]+)+-\d+(?=\.)")
 
 
 def with_provider(
@@ -87,6 +90,17 @@ def _address(
     if (earlier.get("provider"), earlier.get("api_key_env")) == (name, _value(stated, "api_key_env")):
         return None, earlier["base_url"]
     return None, provider.address.format(region=aws_region(environ) if name == "bedrock" else "")
+
+
+def is_providers_address(name: ProviderName, address: str, environ: Mapping[str, str]) -> bool:
+    """Its public one, or the one that its usual variable gives."""
+    provider, region = PROVIDERS[name], _REGION.search(address)
+    known = {clean_url(provider.address.format(region=region[0] if region else "us-east-1"))}
+    for variable in provider.address_variables:
+        if given := read_variable(environ, variable):
+            with suppress(ValueError):
+                known.add(clean_url(_ollama_address(given) if variable == "OLLAMA_HOST" else given))
+    return address in known
 
 
 def _key_variable(name: ProviderName, stated: Mapping[str, Given], environ: Mapping[str, str]) -> str | None:

@@ -113,6 +113,13 @@ def load_keys(
     return _validate([value for value in values if any(value.key[: len(key)] == key for key in keys)])
 
 
+def load_stated(path: Path | None, environ: Mapping[str, str]) -> dict[str, Any]:
+    """What the file and the variables say, nested and as typed. It need not make whole settings."""
+    values = list(_shorthands(environ))
+    _add_layers(values, path, environ, {}, ())
+    return _nested(values)
+
+
 def load_addresses(path: Path | None, environ: Mapping[str, str]) -> NotifySettings:
     """Each of ``[notify]``'s addresses that can be read, however wrong the other settings are."""
     given: dict[str, object] = {}

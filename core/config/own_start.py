@@ -1,6 +1,6 @@
 """What this user's own start of a run asked for. A folder may come from anyone, so its word is not enough.
 
-It covers what reaches into this machine: ``run.on_end``, what an agent may reach, and context files.
+It covers ``run.on_end``, the files of the context, and every setting that ``reach.py`` finds.
 """
 
 import logging
@@ -12,19 +12,28 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from qedflow.core.config.loading import load_keys
+from qedflow.core.config.given import dotted
+from qedflow.core.config.loading import CONFIG_NAME, load_keys, load_stated
+from qedflow.core.config.reach import (
+    Reach,
+    context_reaches,
+    keys_from_variables,
+    reaches,
+    usual_for_providers,
+)
 from qedflow.core.config.settings import Settings
-from qedflow.core.context.sources import ContextSource, Use, from_settings
+from qedflow.core.context.sources import ContextSource, from_settings
 from qedflow.core.errors import ConfigError, DiskFullError
 from qedflow.core.frozen import Frozen, sha256
 from qedflow.core.output.files import write_atomically
+from qedflow.core.output.folder import OutputFolder
 from qedflow.core.output.manifest import Manifest
 from qedflow.core.output.private import is_private, private_places
-from qedflow.core.wording import listed, printable
+from qedflow.core.wording import printable
 
 log = logging.getLogger(__name__)
 
-_KEYS = (("run", "on_end"), ("agent", "read"), ("agent", "network"), ("context",))
+_KEYS = (("run", "on_end"), ("context",))
 _NOT_YOURS = "no start of yours on this machine asked for"
 
 
@@ -32,13 +41,15 @@ class OwnStart(Frozen):
     config: Path | None = None
     """The file that this user chose, which may have been edited since."""
     on_end: tuple[str, ...] = ()
-    agent_reads: tuple[str, ...] = ()
-    agent_network: bool = False
-    context: tuple[str, ...] = ()
+    reaches: frozenset[str] = frozenset()
+    """As digests, since some are secrets."""
+
+    @property
+    def file(self) -> Path | None:
+        return self.config if self.config is not None and self.config.is_file() else None
 
     def asks_now(self, environ: Mapping[str, str]) -> Settings:
-        exists = self.config is not None and self.config.is_file()
-        return load_keys(self.config if exists else None, environ, _KEYS)
+        return load_keys(self.file, environ, _KEYS)
 
 
 def own_start(run_id: str) -> OwnStart:
@@ -50,20 +61,18 @@ def own_start(run_id: str) -> OwnStart:
 
 
 def remember_start(
-    run_id: str, settings: Settings, context: Iterable[ContextSource], config: Path | None
+    manifest: Manifest, settings: Settings, config: Path | None, *, resumed: bool = False
 ) -> None:
-    """``settings`` are the user's own, or have been through ``with_own_commands``."""
-    start = OwnStart(
-        config=config,
-        on_end=settings.run.on_end,
-        agent_reads=settings.agent.read if _has_agent(settings) else (),
-        agent_network=settings.agent.network and _has_agent(settings),
-        context=_files((*from_settings(settings.context), *context)),
-    )
-    if not _save(run_id, start) and start.on_end:
+    """``settings`` are the user's own, or have been through ``with_own_command`` and ``require_own``."""
+    run_id, before = manifest.run_id, own_start(manifest.run_id).reaches
+    found = [*_reaches(manifest, settings, os.environ), Reach(("input",), manifest.input, unused=True)]
+    digests = {_digest(run_id, reach): reach for reach in found}
+    # A resume has not checked what it does not use, so that must not become the user's own.
+    own = (it for it, reach in digests.items() if it in before or not (resumed and reach.unused))
+    if not _save(run_id, OwnStart(config=config, on_end=settings.run.on_end, reaches=frozenset(own))):
         log.warning(
-            "There is nowhere private to note that run.on_end is yours, so a resume or a Retry may leave "
-            "it out. Set XDG_STATE_HOME to such a folder."
+            "There is nowhere private to note that this run's settings are yours, so its problems may refuse "
+            "their addresses and paths, and leave out run.on_end. Set XDG_STATE_HOME to such a folder."
         )
 
 
@@ -71,17 +80,15 @@ def remember_config(run_id: str, config: Path) -> None:
     _save(run_id, own_start(run_id).model_copy(update={"config": config}))
 
 
-def with_own_commands(settings: Settings, manifest: Manifest, environ: Mapping[str, str]) -> Settings:
-    own, agent = own_start(manifest.run_id), settings.agent
-    if _has_agent(settings) and (agent.read or agent.network):
-        now = own.asks_now(environ).agent
-        wider = [f"agent.read = {it}" for it in agent.read if it not in (*own.agent_reads, *now.read)]
-        wider += ["agent.network"] * (agent.network and not (own.agent_network or now.network))
-        if wider:
-            raise ConfigError(
-                f"The folder loosens its agent's confinement, and {_NOT_YOURS} that: "
-                f"{printable(listed(wider))}. To allow it, set it in a file that you name with --config."
-            )
+def config_for_new_runs(folder: OutputFolder, found: Path | None, named: Path | None) -> Path | None:
+    """A file that only lies in a run's folder may have come with it."""
+    if named is None and found == folder.root / CONFIG_NAME and folder.manifest.exists():
+        return found if own_start(folder.read_manifest().run_id).config == found else None
+    return found
+
+
+def with_own_command(settings: Settings, manifest: Manifest, environ: Mapping[str, str]) -> Settings:
+    own = own_start(manifest.run_id)
     if settings.run.on_end == own.on_end:
         return settings
     run = settings.run.model_copy(update={"on_end": own.asks_now(environ).run.on_end})
@@ -99,27 +106,49 @@ def dropped_command(manifest: Manifest, settings: Settings) -> list[str]:
     ]
 
 
-def require_own_context(
-    manifest: Manifest, settings: Settings, flags: Iterable[ContextSource], environ: Mapping[str, str]
+def foreign_reaches(
+    manifest: Manifest,
+    settings: Settings,
+    environ: Mapping[str, str],
+    flags: Iterable[ContextSource] = (),
+    input: Path | None = None,
+) -> list[Reach]:
+    """What only the folder asks for. ``input`` is given if a statement is to be read from it."""
+    own, found = own_start(manifest.run_id), _reaches(manifest, settings, environ)
+    found += [Reach(("input",), input)] if input else []
+    new = [it for it in found if not it.unused and _digest(manifest.run_id, it) not in own.reaches]
+    if not new:
+        return []
+    stated = load_stated(own.file, environ)
+    usual = set(usual_for_providers(settings, stated, environ))
+    given = context_reaches((*flags, *from_settings(own.asks_now(environ).context)))
+    return [it for it in new if not (it.key in usual or it in given or it.is_in(stated))]
+
+
+def require_own(
+    manifest: Manifest,
+    settings: Settings,
+    environ: Mapping[str, str],
+    flags: Iterable[ContextSource] = (),
+    input: Path | None = None,
 ) -> None:
-    """Files that are not on this machine are no matter, since the journals have their text."""
-    own = own_start(manifest.run_id)
-    allowed = (*own.context, *_files((*flags, *from_settings(own.asks_now(environ).context))))
-    named = _files((*manifest.context, *from_settings(settings.context)))
-    if others := [path for path in named if path not in allowed and os.path.lexists(path)]:
+    if foreign := foreign_reaches(manifest, settings, environ, flags, input):
+        lines = "".join(f"\n  {dotted(it.key)} = {it.text()}" for it in foreign)
         raise ConfigError(
-            f"The folder would send files of this machine to its models, and {_NOT_YOURS} that: "
-            f"{printable(listed(others[:10]))}. To allow it, give them again with --context, --paper or "
-            "--premise, or in a file that you name with --config."
+            f"The folder could send your keys or files elsewhere, since {_NOT_YOURS} these:{lines}\n"
+            "If they are what you want, give the folder to qedflow resume with --trust. Otherwise name your "
+            "own settings with --config."
         )
 
 
-def _has_agent(settings: Settings) -> bool:
-    return settings.run.strategy == "agent"
+def _reaches(manifest: Manifest, settings: Settings, environ: Mapping[str, str]) -> list[Reach]:
+    from_variables = set(keys_from_variables(settings, environ))
+    named = [reach for reach in reaches(settings) if reach.key not in from_variables]
+    return named + context_reaches((*manifest.context, *from_settings(settings.context)))
 
 
-def _files(sources: Iterable[ContextSource]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(it.value for it in sources if it.use is not Use.PREMISE))
+def _digest(run_id: str, reach: Reach) -> str:
+    return sha256(ascii((run_id, reach.key, reach.text(with_secrets=True))))
 
 
 def _paths(run_id: str) -> list[Path]:

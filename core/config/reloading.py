@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from qedflow.core.config.loading import load_budget, load_settings
-from qedflow.core.config.own_start import with_own_commands
+from qedflow.core.config.own_start import require_own, with_own_command
 from qedflow.core.config.settings import DEFAULT_ENDPOINT, BudgetSettings, Settings
 from qedflow.core.config.variables import read_variable
 from qedflow.core.errors import ConfigError, UsageError
@@ -15,7 +15,14 @@ from qedflow.core.output.manifest import Manifest
 
 
 def current_settings(manifest: Manifest, environ: Mapping[str, str]) -> Settings:
-    """The configuration as it is now, so that a retry sees the operator's fix.
+    """Refused if they reach outside the run on the folder's word alone."""
+    settings = unchecked_settings(manifest, environ)
+    require_own(manifest, settings, environ)
+    return settings
+
+
+def unchecked_settings(manifest: Manifest, environ: Mapping[str, str]) -> Settings:
+    """The configuration as it is now, so that a retry sees the operator's fix. ``require_own`` comes next.
 
     A copied folder may have left its file and variables behind. What they said then still holds, or a
     retry would run with the default gate and no budget.
@@ -40,8 +47,8 @@ def current_settings(manifest: Manifest, environ: Mapping[str, str]) -> Settings
     endpoints = {}
     for name, endpoint in (values.get("endpoints") or started["endpoints"]).items():
         variable = endpoint.get("api_key_env") or ("QEDFLOW_API_KEY" if name == DEFAULT_ENDPOINT else "")
-        key = loaded.endpoints[name].api_key if name in loaded.endpoints else environ.get(variable, "")
-        endpoints[name] = endpoint | {"api_key": key}
+        key = loaded.endpoints[name].api_key if name in loaded.endpoints else read_variable(environ, variable)
+        endpoints[name] = endpoint | {"api_key": key or ""}
     addresses = {"urls": loaded.notify.urls, "heartbeat_url": loaded.notify.heartbeat_url}
     values = merged(values, {"notify": addresses})
     try:
@@ -53,7 +60,7 @@ def current_settings(manifest: Manifest, environ: Mapping[str, str]) -> Settings
         source = manifest.config if has_file else "The variables"
         kept = "its budget" if has_file else "its settings"
         raise ConfigError(f"{source}: the run keeps {kept} from an earlier start, and {cause}.") from None
-    return with_own_commands(settings, manifest, environ)
+    return with_own_command(settings, manifest, environ)
 
 
 def current_budget(manifest: Manifest) -> BudgetSettings:

@@ -60,6 +60,8 @@ class Manifest(Frozen):
     """Where in S3 the latest start kept the run, and so its inbox."""
     latest_end: float | None = None
     """The deadline cannot be moved past this."""
+    extended_by: float | None = None
+    """The latest start's ``--extend``, so that the same command given again does not add it again."""
     simulated: bool = False
     notes: tuple[str, ...] = ()
     """What a reader of the results should know about the run."""

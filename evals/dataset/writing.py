@@ -1,12 +1,15 @@
 """Training data from runs' journals: deduplicated, split by problem, and written as chat-format JSONL."""
 
 import json
+import logging
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
 
+from qedflow.core.config.own_start import foreign_reaches
 from qedflow.core.config.settings import Settings
 from qedflow.core.errors import InputError, JournalError
 from qedflow.core.frozen import Frozen, sha256
@@ -15,9 +18,12 @@ from qedflow.core.journal.database import Journal
 from qedflow.core.journal.problem_state import ProblemState
 from qedflow.core.journal.records import Opening
 from qedflow.core.output.folder import OutputFolder, write_output
+from qedflow.core.output.manifest import Manifest
 from qedflow.evals.dataset.examples import Example, ExampleExtractor, ExampleKind
 from qedflow.prompts.library import Prompts
 from qedflow.serving.transport.chat_completions import encode_message
+
+log = logging.getLogger(__name__)
 
 SPLITS = ("train", "validation")
 _BEST = Verdict.NO_ERRORS.score
@@ -103,7 +109,7 @@ def _sources(
     sources = defaultdict(list)
     for run in runs:
         manifest = run.read_manifest()
-        settings = Settings.model_validate(manifest.settings)
+        settings = _with_own_prompts(run, manifest)
         sides: dict[str, str] = {}
         for path in (
             *(run.journal(p.stem) for p in manifest.problems),
@@ -123,6 +129,22 @@ def _sources(
                 source = _JournalSource(path, opening.problem.id, settings, manifest.simulated)
                 sources[" ".join(opening.problem.latex.split())].append(source)
     return sources
+
+
+def _with_own_prompts(run: OutputFolder, manifest: Manifest) -> Settings:
+    """Templates that only the folder names could copy this machine's files into the data set."""
+    settings = Settings.model_validate(manifest.settings)
+    if settings.run.prompts is None or ("run", "prompts") not in (
+        reach.key for reach in foreign_reaches(manifest, settings, os.environ)
+    ):
+        return settings
+    log.warning(
+        "%s gets the built-in prompts, since you did not start it on this machine. For its own, set "
+        "QEDFLOW_RUN__PROMPTS to %a.",
+        run.root,
+        str(settings.run.prompts),
+    )
+    return settings.model_copy(update={"run": settings.run.model_copy(update={"prompts": None})})
 
 
 def _examples(source: _JournalSource, skipped: list[str]) -> list[Example]:

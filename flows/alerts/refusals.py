@@ -40,11 +40,12 @@ def alerting_refusal(command: Callable[P, None]) -> Callable[P, None]:
 
 def _config_file(out: str, config: Path | None, resuming: bool) -> Path | None:
     from qedflow.core.config.loading import find_config, named_config
+    from qedflow.core.config.own_start import own_start
     from qedflow.core.output.folder import OutputFolder
 
     with suppress(ConfigError, InputError, OSError):
         if resuming and named_config(config, os.environ) is None:
-            return OutputFolder(Path(out)).read_manifest().config
+            return own_start(OutputFolder(Path(out)).read_manifest().run_id).config
     with suppress(ConfigError):
         return find_config(config, os.environ)
     return None

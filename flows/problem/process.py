@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from qedflow.core.clock import Deadline, SystemClock
+from qedflow.core.config.own_start import require_own
 from qedflow.core.config.reloading import current_settings
 from qedflow.core.config.settings import Settings
 from qedflow.core.errors import ConfigError, InputError
@@ -53,6 +54,7 @@ async def run_problem(
                 settings = settings.model_copy(
                     update={"run": settings.run.model_copy(update={"prompts": None})}
                 )
+                require_own(manifest, settings, os.environ)  # The inbox may yet move the deadline.
             else:
                 settings = current_settings(manifest, os.environ)
                 Prompts(settings.run.prompts)

@@ -190,6 +190,7 @@ def open_folder(spec: RunSpec) -> tuple[list[Problem], Manifest]:
         applied=before.applied if before else {},
         address=spec.pool_address or spec.mirror_address,
         latest_end=_latest_end(),
+        extended_by=spec.extend,
     )
     in_force = {variable.key for variable in spec.variables}
     if before and (dropped := {old.name for old in before.variables if old.key not in in_force}):
@@ -214,7 +215,7 @@ def start_journals(spec: RunSpec, problems: Sequence[Problem], manifest: Manifes
         # Under the lock, whose file then has room for its holder's name even on a full disk.
         with folder.problem_lock(problem.stem, wait=3):
             Journal.create(journal, Opening(problem=problem, strategy=spec.settings.run.strategy, at=now))
-    remember_start(manifest.run_id, spec.settings, spec.context, spec.own_config)
+    remember_start(manifest, spec.settings, spec.own_config, resumed=spec.resumed_run is not None)
     folder.write_manifest(manifest)
 
 
@@ -301,6 +302,13 @@ def _deadline(spec: RunSpec, before: Manifest | None) -> Deadline:
     run, now = spec.settings.run, spec.started_at
     deadline = before.deadline if before else Deadline.starting(now, run.deadline, run.reserve)
     if spec.extend is not None:
+        if before is not None and before.extended_by == spec.extend and now < deadline.work_ends_at:
+            log.warning(
+                "The last start had the same --extend, so the deadline stays (%s left). For more time, give "
+                "another amount.",
+                format_duration(deadline.ends_at - now),
+            )
+            return deadline
         left = max(deadline.ends_at - now, 0) + spec.extend
         return Deadline.starting(now, left, run.reserve).model_copy(
             update={"started_at": deadline.started_at}

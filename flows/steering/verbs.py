@@ -24,6 +24,7 @@ from qedflow.reports.data.tokens import timestamp
 
 LONGEST_TEXT = 20_000
 """Characters. The text goes into every later prompt of the problem's workers."""
+_REPEAT_SECONDS = 15 * 60
 
 
 class Given(NamedTuple):
@@ -218,13 +219,16 @@ def set_deadline(place: Place, ends_at: float) -> Given:
 
 
 def extend_deadline(place: Place, seconds: float) -> Given:
-    """From now, if the deadline has passed. A repeat is known only until the first has taken effect."""
+    """From now, if the deadline has passed. The same amount soon afterwards is a repeat."""
     run, about = _Run(place, Verb.SET), f"extended by {format_duration(seconds)}"
-    waiting = _waiting_deadline(run)
+    waiting, deadline, now = _waiting_deadline(run), run.view.manifest.deadline, place.clock.now()
     if waiting is not None and waiting.about == about:
         return Given(waiting, repeated=True)
-    ends_at = (waiting.ends_at if waiting else None) or run.view.manifest.deadline.ends_at
-    return _store_deadline(run, place, max(ends_at, place.clock.now()) + seconds, about)
+    for told in run.earlier(None) if waiting is None and now < deadline.work_ends_at else ():
+        if (told.about, told.ends_at) == (about, deadline.ends_at) and now - told.given_at < _REPEAT_SECONDS:
+            return Given(told, repeated=True)
+    ends_at = (waiting.ends_at if waiting else None) or deadline.ends_at
+    return _store_deadline(run, place, max(ends_at, now) + seconds, about)
 
 
 def _waiting_deadline(run: _Run) -> Instruction | None:

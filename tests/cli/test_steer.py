@@ -7,6 +7,7 @@ import shutil
 import sys
 import time
 from contextlib import closing, suppress
+from dataclasses import replace
 
 import pytest
 from recorded import answer, command
@@ -21,6 +22,7 @@ from qedflow.core.output import files
 from qedflow.core.problems.problem import Problem
 from qedflow.core.scheduling.budget import Limit
 from qedflow.core.search.drafts import Written
+from qedflow.flows.run.opening import RunSpec, open_folder
 from qedflow.flows.steering import verbs
 from qedflow.flows.steering.places import FolderPlace, reach
 from qedflow.flows.steering.receipts import receipt
@@ -195,6 +197,24 @@ def test_an_extension_counts_from_now_once_the_deadline_has_passed(run):
     run.change(deadline=Deadline.starting(0, 60))
     assert run.steer("set", "--extend", "2h")["resume"] == f"qedflow resume {run.root}"
     assert run.view.manifest.deadline.ends_at == pytest.approx(time.time() + 7200, abs=600)
+
+
+def test_an_extension_that_is_given_again_adds_nothing(run):
+    ends_at = run.view.manifest.deadline.ends_at
+    repeated = [run.steer("set", "--extend", amount)["repeated"] for amount in ("2h", "2h", "1h")]
+    assert (repeated, run.view.manifest.deadline.ends_at) == ([False, True, False], ends_at + 3 * 3600)
+
+
+def test_a_start_that_repeats_the_last_ones_extension_adds_nothing_while_there_is_time(run):
+    def left_after(extend, now):
+        manifest = run.view.manifest
+        spec = RunSpec(manifest.input, run.folder, run.problems, run.view.settings, manifest.config, now)
+        run.folder.write_manifest(open_folder(replace(spec, extend=extend))[1])
+        return round(run.view.manifest.deadline.ends_at - now)
+
+    now = run.view.manifest.deadline.started_at
+    assert [left_after(it, now) for it in (600, 600, 60, None, 60)] == [4200, 4200, 4260, 4260, 4320]
+    assert left_after(60, now + 5000) == 60
 
 
 def test_a_live_run_is_waited_for_and_ec2_s_shutdown_is_not_outrun(run):

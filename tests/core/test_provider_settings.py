@@ -8,6 +8,7 @@ from qedflow.cli.options import overrides
 from qedflow.core.chat import Usage
 from qedflow.core.clock import Deadline
 from qedflow.core.config.loading import load_settings
+from qedflow.core.config.own_start import remember_start
 from qedflow.core.config.reloading import current_settings
 from qedflow.core.errors import ConfigError
 from qedflow.core.output.manifest import Manifest
@@ -136,15 +137,18 @@ def test_a_metered_run_says_the_most_that_it_can_cost():
 
 
 def manifest_of(environ, flags, path=None):
-    return Manifest(
+    settings = load_settings(path, environ, flags)
+    manifest = Manifest(
         run_id="r",
         deadline=Deadline.starting(0, 60),
         input=Path("p.json"),
         problems=(),
         config=path or Path("absent.toml"),
         overrides=flags,
-        settings=load_settings(path, environ, flags).model_dump(mode="json"),
+        settings=settings.model_dump(mode="json"),
     )
+    remember_start(manifest, settings, path)
+    return manifest
 
 
 def test_a_resume_keeps_its_gateway_and_hands_no_key_to_another_server():

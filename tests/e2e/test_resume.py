@@ -1,6 +1,10 @@
 import json
+import os
 import shlex
+import subprocess
+import sys
 import time
+import uuid
 from contextlib import closing
 
 import pytest
@@ -19,6 +23,7 @@ from typer.testing import CliRunner
 from qedflow.cli.main import make_app
 from qedflow.core.clock import Deadline, SystemClock
 from qedflow.core.config.loading import load_settings, variables_in_force
+from qedflow.core.config.own_start import remember_start
 from qedflow.core.config.reloading import current_settings
 from qedflow.core.errors import ConfigError, InputError
 from qedflow.core.gate.screening import SCREENING
@@ -110,9 +115,33 @@ def test_a_contest_retries_a_failed_problem_by_itself(tmp_path, simulator):
     assert reviews == ["rejected", "ok"] and calls(simulator, "p") == 1
 
 
+@pytest.mark.slow
+def test_a_folder_from_elsewhere_gets_no_call_and_no_file_until_it_is_trusted(tmp_path, simulator):
+    simulator.add_fault("rejected", role="review", count=1)
+    write_problems(tmp_path, "p")
+    assert qedflow(tmp_path, *RUN, env=simulator.env | PLAIN)[0] == 1
+    served, folder = len(simulator.served()), OutputFolder(tmp_path / "out")
+    folder.write_manifest(folder.read_manifest().model_copy(update={"run_id": uuid.uuid4().hex}))
+    key = {name: value for name, value in simulator.env.items() if name == "QEDFLOW_API_KEY"}
+    code, output = qedflow(tmp_path, "resume", "out", env=key)
+    assert code == 2 and "endpoints.default.base_url" in output and "--trust" in output
+    past = Deadline.starting(time.time() - 7200, 3600)
+    for deadline in (past, folder.read_manifest().deadline):  # A Retry, with and without time left.
+        folder.write_manifest(folder.read_manifest().model_copy(update={"deadline": deadline}))
+        retry = [sys.executable, "-m", "qedflow.flows.problem.process", folder.root, "p"]
+        assert subprocess.run(retry, env=os.environ | key, check=False).returncode == 1
+        assert "--trust" in results(folder.root)["p"]["reason"]
+    assert len(simulator.served()) == served
+
+    assert qedflow(tmp_path, "resume", "out", "--trust", env=key)[0] == 0
+    assert results(folder.root)["p"]["answer"] == "accepted"
+    code, output = qedflow(tmp_path, "resume", "out", "--restart", "p", env=key)
+    assert code == 2 and "input = " in output and "base_url" not in output
+
+
 def started(config, text, environ=None, **flags):
     config.write_text(text)
-    settings = load_settings(config, environ or {}, flags).model_dump(mode="json")
+    settings = load_settings(config, environ or {}, flags)
     manifest = Manifest(
         run_id="r",
         deadline=Deadline.starting(0, 3600),
@@ -121,8 +150,9 @@ def started(config, text, environ=None, **flags):
         config=config,
         variables=variables_in_force(config, environ or {}, flags),
         overrides=flags,
-        settings=settings,
+        settings=settings.model_dump(mode="json"),
     )
+    remember_start(manifest, settings, config)
     return Manifest.model_validate(json.loads(manifest.model_dump_json()))
 
 
