@@ -104,7 +104,9 @@ def test_problems_are_retried_and_cancelled_in_the_ui_during_a_run_and_in_a_copy
         shutil.copytree(project, copy)
         shutil.rmtree(project)
         with (
-            Command(copy, "serve", "out", env={"QEDFLOW_PASSWORD": PASSWORD}) as serve,
+            Command(
+                copy, "serve", "out", "--config", "qedflow.toml", env={"QEDFLOW_PASSWORD": PASSWORD}
+            ) as serve,
             serve.prefect() as api,
         ):
             log_in(page, api, serve.ui_url)
