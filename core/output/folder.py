@@ -151,6 +151,10 @@ class OutputFolder:
     def screening_lock(self) -> Lock:
         return Lock(self.state / "screening.lock")
 
+    def retry_request(self, stem: str) -> Path:
+        """Made to ask a live run to try a failed problem again. Its supervisor removes it."""
+        return self.state / "journals" / f"{stem}.retry"
+
     def problem_lock(self, stem: str, wait: float = 0.0) -> Lock:
         message = f"Another process is working on {stem} in {self.root}."
         return Lock(self.state / "journals" / f"{stem}.lock", message, wait=wait)

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 
 from qedflow.core.clock import wait_until
 from qedflow.core.errors import DiskFullError, FolderBusyError
-from qedflow.core.journal.records import Status
+from qedflow.core.journal.records import Phase, Status
 from qedflow.flows.backends.children import Children
 from qedflow.flows.problem.screening import SharedScreening
 from qedflow.flows.run.closing import (
@@ -74,6 +74,7 @@ class SubprocessBackend:
 
     async def poll(self, started: Collection[str]) -> Mapping[str, WorkerState]:
         self._touched.update(started)
+        self._queue_retries(started)
         if self._exports_behind:  # A problem that ended on a full disk has no process left to export it.
             self._exports_behind = False
             ended = self._touched - {*started, *self._working()}
@@ -148,6 +149,13 @@ class SubprocessBackend:
 
     async def _show_the_end(self, problems: Sequence[ProblemView], cause: Status | None) -> None:
         """Plain processes have no UI to tell."""
+
+    def _queue_retries(self, started: Collection[str]) -> None:
+        for stem, problem in self._view.problems.items():
+            if problem.phase is Phase.FAILED and stem not in started:
+                with suppress(FileNotFoundError):
+                    self._view.folder.retry_request(stem).unlink()
+                    self._run.queue.waiting[stem] = 0.0
 
     def _working(self) -> dict[str, WorkerState]:
         self._view.refresh()

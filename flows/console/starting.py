@@ -17,7 +17,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from qedflow.core.clock import SystemClock, block_until, wait_until
+from qedflow.core.clock import SystemClock, wait_until
 from qedflow.core.errors import InputError
 from qedflow.core.frozen import Frozen
 from qedflow.core.journal.records import Phase
@@ -136,7 +136,7 @@ async def _begin(
 
 
 async def retry(request: Request) -> Response:
-    """A live run's supervisor takes over any process that holds one of its problems."""
+    """A live run's supervisor starts it as it starts any other, so Prefect shows it."""
     if folder_of(request).run_lock().holder() is None:
         return await resume(request)
     fields, view = await read_form(request, Fields), await run_in_threadpool(run_of, request)
@@ -147,16 +147,18 @@ async def retry(request: Request) -> Response:
         raise InputError(f"{problem.damage} Start it again with qedflow resume --restart.")
     if view.manifest.pooled:
         raise InputError("This run is on a work pool. Choose Retry in Prefect's UI.")
-    module, log = "qedflow.flows.problem.process", folder.log("problems")
-    process = _start_detached(module, str(folder.root), problem.stem, env=os.environ, log=log)
+    asked = folder.retry_request(problem.stem)
+    with writing_to(folder.root):
+        asked.touch()
 
-    def began() -> bool:
-        return process.poll() is not None or folder.problem_lock(problem.stem).holder() is not None
+    def answered() -> bool:
+        return not asked.exists() or folder.run_lock().holder() is None
 
-    await run_in_threadpool(block_until, began, every=0.1, timeout=_START_SECONDS)
-    if process.returncode:
-        raise InputError(f"It failed again. If its page gives no new reason, see {log}.")
-    return JSONResponse({"message": "It is being tried again. No finished call is repeated."})
+    await wait_until(SystemClock(), answered, every=0.1, timeout=_START_SECONDS)
+    if asked.exists():
+        asked.unlink(missing_ok=True)
+        raise InputError("The run has ended or does not answer, so nothing was started. Reload the page.")
+    return JSONResponse({"message": "It is queued to be tried again. No finished call is repeated."})
 
 
 ROUTES = [

@@ -7,6 +7,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
+from uuid import UUID
 
 from prefect import get_run_logger, runtime, task
 from prefect.artifacts import acreate_markdown_artifact
@@ -21,12 +22,15 @@ from qedflow.core.journal.records import Attempt, StepResult
 from qedflow.core.output.folder import OutputFolder
 from qedflow.core.ports import S
 from qedflow.flows.console.links import calls_link
+from qedflow.flows.prefect.group_tasks import GroupHandle, GroupTasks
 from qedflow.flows.prefect.host import served_root
 from qedflow.reports.text.cards import step_card, token_line
 
 log = logging.getLogger(__name__)
 
 _ARTIFACT_SECONDS = 20
+_LINK_SECONDS = 3
+"""A step that ends sooner gets its link to the console at its end, and only if it made a call."""
 _MOST_WAITING_ARTIFACTS = 200
 _MOST_REPLAYS_SHOWN = 150
 """A longer journal replays out of sight, since slots stand idle meanwhile."""
@@ -43,7 +47,7 @@ _body: ContextVar[Callable[[], Awaitable[None]]] = ContextVar("body")
 
 
 @task(cache_policy=NO_CACHE, persist_result=False)
-async def _step(key: str, after: list[TaskHandle]) -> TaskHandle | State[Any]:
+async def _step(key: str, after: list[TaskHandle], inside: GroupHandle | None) -> TaskHandle | State[Any]:
     try:
         await _body.get()()
     except asyncio.CancelledError:  # Prefect would call it a crash. The executor raises it again.
@@ -68,6 +72,7 @@ class PrefectExecutor:
         logging.getLogger(OUTAGE_LOG).addHandler(_TO_PREFECT)
         self._recorder = recorder
         self._shows_replays = not shown_before and len(recorder.state.steps) <= _MOST_REPLAYS_SHOWN
+        self._groups = GroupTasks(UUID(runtime.flow_run.id), recorder.state.steps, shown_before=shown_before)
         self._references: dict[str, TaskHandle] = {}
         self._artifacts: set[asyncio.Task[None]] = set()
         self._one_artifact_at_a_time = asyncio.Lock()
@@ -75,24 +80,39 @@ class PrefectExecutor:
     async def run(
         self, name: str, key: str, after: Sequence[str], body: Callable[[], Awaitable[S]], *, replayed: bool
     ) -> S:
-        if replayed and not self._shows_replays:
+        if replayed and (key in self._references or not self._shows_replays):
             return await body()
+        with self._groups.holding(key) as group:
+            return await self._run_as_task(name, key, after, body, group, replayed)
+
+    async def _run_as_task(
+        self,
+        name: str,
+        key: str,
+        after: Sequence[str],
+        body: Callable[[], Awaitable[S]],
+        group: GroupHandle | None,
+        replayed: bool,
+    ) -> S:
         results: list[S] = []
         errors: list[BaseException] = []
 
         async def shown_body() -> None:
+            links: list[str | None] = []
+            timer = asyncio.get_running_loop().call_later(_LINK_SECONDS, lambda: links.append(_log_link(key)))
             try:
                 results.append(await body())
             except (Exception, asyncio.CancelledError) as error:
                 errors.append(error)
                 raise
             finally:
-                self._show(key, results[0] if results else None, replayed)
+                timer.cancel()
+                self._show(key, results[0] if results else None, replayed, links[0] if links else None)
 
         _body.set(shown_body)
         given = [self._references[earlier] for earlier in after if earlier in self._references]
         try:
-            handle = await _step.with_options(name=name, task_run_name=_literal(key))(key, given)
+            handle = await _step.with_options(name=name, task_run_name=_literal(key))(key, given, group)
             if isinstance(handle, TaskHandle):
                 self._references[key] = handle
         except Exception:
@@ -103,12 +123,14 @@ class PrefectExecutor:
         return results[0] if results else await body()
 
     async def flush(self, patience: float) -> None:
+        self._groups.flush()
         if self._artifacts:
             await asyncio.wait(self._artifacts, timeout=patience)
         for waiting in self._artifacts:
             waiting.cancel()
 
-    def _show(self, key: str, result: StepResult | None, replayed: bool) -> None:
+    def _show(self, key: str, result: StepResult | None, replayed: bool, link: str | None) -> None:
+        """``link`` is the one to the console, if the log has it already."""
         journal = self._recorder.journal
         attempts = [*journal.starting_with(Attempt, f"{key}@"), *journal.starting_with(Attempt, f"{key}#")]
         tokens = token_line(attempts, replayed=replayed)
@@ -118,8 +140,7 @@ class PrefectExecutor:
         if result is not None:
             logger.info("%s · %s", key, result.headline())
         card = step_card(journal, result, attempts, human_input=self._recorder.state.human_input)
-        if attempts and (link := _calls_link(key)):
-            logger.info("%s · Its calls in the console: %s", key, link)
+        if attempts and (link := link or _log_link(key)):
             card = f"[Its calls in the console]({link})\n\n{card}"
         if card and len(self._artifacts) < _MOST_WAITING_ARTIFACTS:
             # The UI's cards show only the description, so the counts go there too.
@@ -135,11 +156,13 @@ class PrefectExecutor:
                 await acreate_markdown_artifact(markdown, description=description)
 
 
-def _calls_link(key: str) -> str | None:
+def _log_link(key: str) -> str | None:
     """A work pool's problem has no folder here. A link is never worth a step."""
     with suppress(KeyError, OSError):
         given = runtime.flow_run.parameters
-        return calls_link(OutputFolder(served_root() / given["run"]), given["problem"], key)
+        if link := calls_link(OutputFolder(served_root() / given["run"]), given["problem"], key):
+            get_run_logger().info("%s · Its calls in the console: %s", key, link)
+        return link
     return None
 
 

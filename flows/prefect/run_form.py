@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -20,6 +21,17 @@ from qedflow.flows.prefect.api import BUSY_WAITS
 _FORMS = re.compile(
     r"/api/(deployments/[^/]+/(create_flow_run|schedules)|flow_runs/[-0-9a-f]{36}(/set_state|/resume)?)"
 )
+_LATER_HEADER = "x-qedflow-later"
+# The form sends the same request for Now as for Later with no date, so the page has to tell them apart.
+_TELL_OF_LATER = f"""<script>{{
+const send = window.fetch;
+window.fetch = (request, ...rest) => {{
+  if (request.url?.endsWith("/create_flow_run") && document.querySelector("[for=start-date-time-picker]"))
+    request.headers.set("{_LATER_HEADER}", "1");
+  return send(request, ...rest);
+}};
+}}</script>""".encode()
+_NO_DATE = "Nothing was scheduled. Under Start, choose a date for Later, or choose Now"
 
 
 def refusal(parameters: Mapping[str, object]) -> str | None:
@@ -64,12 +76,17 @@ def _require_preset(name: str) -> None:
         raise ValueError(f"No preset is named {name!r}. The presets are: {', '.join(preset_names())}.")
 
 
-def _refusal_of(body: bytes) -> str | None:
+def _refusal_of(body: bytes, later: bool) -> str | None:
     """The body is one run, or a list of schedules. Prefect itself refuses any other shape."""
     try:
         sent = json.loads(body)
     except ValueError:
         return None
+    match sent:
+        case {"state": {"state_details": {"scheduled_time": str()}}}:
+            pass
+        case _ if later:
+            return _NO_DATE
     for item in sent if isinstance(sent, list) else [sent]:
         # A run with a key is a command's own, which has read its input already.
         from_form = isinstance(item, dict) and not item.get("idempotency_key")
@@ -78,12 +95,18 @@ def _refusal_of(body: bytes) -> str | None:
     return None
 
 
+def _wants_page(scope: Scope) -> bool:
+    return scope["path"].startswith("/v2") and "text/html" in Headers(scope=scope).get("accept", "")
+
+
 class CheckedForms:
     def __init__(self, app: ASGIApp, password: str) -> None:
         self._app = app
         self._login = b"Basic " + base64.b64encode(password.encode()) if password else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and scope["method"] == "GET" and _wants_page(scope):
+            return await self._serve_page(scope, receive, send)
         is_form = (
             scope["type"] == "http"
             and scope["method"] in ("POST", "DELETE")
@@ -96,7 +119,8 @@ class CheckedForms:
             body = await Request(scope, receive).body()
         except ClientDisconnect:
             return None
-        if "/deployments/" in scope["path"] and (why := await asyncio.to_thread(_refusal_of, body)):
+        later = _LATER_HEADER in Headers(scope=scope)
+        if "/deployments/" in scope["path"] and (why := await asyncio.to_thread(_refusal_of, body, later)):
             return await JSONResponse({"detail": why}, 422)(scope, receive, send)
         # Prefect answers 503 when another writer has its database, and its UI does not ask again.
         for wait in (*BUSY_WAITS, None):
@@ -108,12 +132,26 @@ class CheckedForms:
             await send(message)
         return None
 
+    async def _serve_page(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Any page of the UI can lead to the form without another being loaded."""
+        asked = MutableHeaders(scope=scope)
+        for name in ("accept-encoding", "if-none-match", "if-modified-since", "range"):
+            del asked[name]
+        start, *parts = await self._ask(scope, None, receive)
+        headers, page = MutableHeaders(scope=start), b"".join(part.get("body", b"") for part in parts)
+        if headers.get("content-type", "").startswith("text/html"):
+            page = page.replace(b"<head>", b"<head>" + _TELL_OF_LATER, 1)
+            headers["content-length"] = str(len(page))
+        await send(start)
+        await send({"type": "http.response.body", "body": page})
+
     def _logged_in(self, scope: Scope) -> bool:
         given = dict(scope["headers"]).get(b"authorization", b"")
         return self._login is None or hmac.compare_digest(given, self._login)
 
-    async def _ask(self, scope: Scope, body: bytes, receive: Receive) -> list[Message]:
-        unread: list[Message] = [{"type": "http.request", "body": body}]
+    async def _ask(self, scope: Scope, body: bytes | None, receive: Receive) -> list[Message]:
+        """``body`` is None if it has not been read."""
+        unread: list[Message] = [] if body is None else [{"type": "http.request", "body": body}]
         reply: list[Message] = []
 
         async def replay() -> Message:

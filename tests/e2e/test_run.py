@@ -3,6 +3,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from datetime import datetime
 from itertools import pairwise
 
@@ -78,6 +79,7 @@ def test_the_real_problems_run_to_a_full_output_folder(tmp_path, public_data, pr
 def test_each_problem_is_a_deployment_run_of_named_tasks_with_edges(tmp_path, simulator, migrated):
     simulator.add_fault("hang", problem="hard")
     simulator.add_fault("hang", problem="deleted")
+    simulator.add_fault("rejected", problem="easy", role="scope", count=1)
     problems, environment = write_problems(tmp_path, "easy", "hard", "deleted"), simulator.env | LIGHT_GATE
     environment |= {"QEDFLOW_CONSOLE__ENABLED": "true", "QEDFLOW_CONSOLE__PORT": "0"}
     migrated(tmp_path / "out")
@@ -91,7 +93,7 @@ def test_each_problem_is_a_deployment_run_of_named_tasks_with_edges(tmp_path, si
                     "/task_runs/filter", json={"flow_runs": {"id": {"any_": [runs["easy"]["id"]]}}}
                 )
                 by_id = {task["id"]: task for task in tasks.json()}
-                return by_id if any(task["name"] == "export" for task in by_id.values()) else None
+                return by_id if sum(task["name"] == "export" for task in by_id.values()) == 2 else None
             return None
 
         def instructions():
@@ -102,12 +104,21 @@ def test_each_problem_is_a_deployment_run_of_named_tasks_with_edges(tmp_path, si
         pause(api, reaches(api, "hard", "Running"))
         resume(api, reaches(api, "hard", "Pausing"))
         wait_for(lambda: instructions() == [("pause", "hard"), ("continue", "hard")], "both clicks")
+        failed, console = reaches(api, "easy", "Failed"), find_console(OutputFolder(tmp_path / "out"))
+        with httpx.Client(
+            headers={SECRET_HEADER: console.password, "Origin": console.url}, timeout=90
+        ) as web:
+            assert web.post(f"{console.url}/r/out/retry", json={"stem": "easy"}).status_code == 200
+        reaches(api, "easy", "Proved", after=failed)
         tasks = wait_for(finished_tasks, "the tasks of the finished problem")
         card = status_card(api, reaches(api, "easy", "Proved"))
         assert "answer: proved" in card["description"] and "| scope check | 1 |" in card["data"]
         assert "| `easy` |" in status_card(api, reaches(api, "problems (simulated)", "Running"))["data"]
         wait_for(lambda: "deleted it" in results(tmp_path / "out")["deleted"]["reason"], "its end")
         assert not listed(api, "task_runs", task_runs={"state": {"type": {"any_": ["CRASHED"]}}})
+        wait_for(lambda: outer_bars(api, failed) == FOLDED, "the same groups as before the retry", 30)
+        hung = {"flow_run_id": {"any_": [reaches(api, "hard", "Running")["id"]]}}
+        assert any("Its calls in the console" in line["message"] for line in listed(api, "logs", logs=hung))
         solve = next(name for name, task in tasks.items() if task["name"] == "r1/solve")
         follow_the_links_to_the_console_and_back(run, api, solve, tmp_path / "out")
         run.process.send_signal(signal.SIGTERM)
@@ -115,11 +126,31 @@ def test_each_problem_is_a_deployment_run_of_named_tasks_with_edges(tmp_path, si
     edges = {
         (tasks[source["id"]]["name"], task["name"])
         for task in tasks.values()
-        for source in task["task_inputs"]["after"]
+        for source in task["task_inputs"].get("after", ())
     }
     chain = [f"r1/{name}" for name in ("solve", "compile", "review", "breaker")]
     chain += [f"r1/gate/{name}" for name in ("admission", "referee1", "scope", "ruling")]
-    assert set(pairwise([*chain, "export"])) | {("r1/compile", "r1/gate/scope")} <= edges
+    before_retry = {("r1/compile", "r1/gate/scope"), *pairwise(chain[:-1])}
+    assert before_retry | set(pairwise([*chain[-2:], "export"])) <= edges
+
+
+FOLDED = [
+    (label, "COMPLETED")
+    for label in (
+        "export",
+        "export",
+        "gate 1 (r1): scope check, referees",
+        "round 1: solve, review, circuit breaker",
+    )
+]
+
+
+def outer_bars(api, run):
+    """Prefect's UI folds a task into the one other that encapsulates it."""
+    time.sleep(0.3)
+    nodes = [node for _, node in api.get(f"/flow_runs/{run['id']}/graph-v2").json()["nodes"]]
+    outer = (node for node in nodes if len(node["encapsulating"]) != 1 and node["label"] != "clauses")
+    return sorted((node["label"], node["state_type"]) for node in outer)
 
 
 def follow_the_links_to_the_console_and_back(run, api, task, out):

@@ -110,6 +110,7 @@ def test_problems_are_retried_and_cancelled_in_the_ui_during_a_run_and_in_a_copy
             serve.prefect() as api,
         ):
             log_in(page, api, serve.ui_url)
+            submit_later_with_no_date(page, api, serve.ui_url)
             retry_past_the_deadline(page, api, serve.ui_url, OutputFolder(copy / "out"), simulator)
             retry_in_time(page, api, serve.ui_url, copy / "out", simulator)
             serve.process.terminate()
@@ -178,6 +179,16 @@ def log_in(page, api, url):
     page.locator("input[type=password]").fill(PASSWORD)
     page.keyboard.press("Enter")
     page.get_by_role("link", name="Deployments").wait_for()
+
+
+def submit_later_with_no_date(page, api, url):
+    path = "/deployments/name/qedflow-benchmark/start-a-run"
+    page.goto(f"{url}/v2/deployments/deployment/{api.get(path).json()['id']}/run")
+    page.locator("textarea").first.fill("absent.json")
+    for start, refusal in (("Later", "choose a date"), ("Now", "absent.json does not exist")):
+        page.get_by_role("tab", name=start).click()
+        page.get_by_role("button", name="Submit").press("Enter")  # The last refusal covers it.
+        page.get_by_text(refusal).wait_for()
 
 
 def retry_past_the_deadline(page, api, url, folder, simulator):

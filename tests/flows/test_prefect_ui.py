@@ -1,6 +1,7 @@
 """What Prefect's UI is told, and what its forms are refused. tests/e2e does the same on a real server."""
 
 import base64
+from collections import defaultdict
 
 import httpx
 import pytest
@@ -10,6 +11,7 @@ from written_run import MARKUP, START, Run
 
 from qedflow.core.journal.records import Status, Stop
 from qedflow.flows.prefect.flow_runs import shown_problem
+from qedflow.flows.prefect.grouping import Grouping
 from qedflow.flows.prefect.run_form import CheckedForms
 from qedflow.reports.data.view import RunView
 from qedflow.reports.text.cards import problem_card, run_card
@@ -54,6 +56,35 @@ async def test_a_sound_form_is_sent_again_while_the_database_is_busy():
     form = {"parameters": {"input": "s3://bucket/p.json", "deadline": " 24h", "strategy": "", "only": None}}
     reply, reached = await submit(form, 503, 503, 201)
     assert reply.status_code == 201 and reached == [form] * 3
+
+
+@pytest.mark.parametrize(("date", "status"), [(None, 422), ("2099-01-05T18:00:00Z", 201)])
+async def test_later_needs_a_date(date, status):
+    form = {"parameters": {"input": __file__}, "state": {"state_details": {"scheduled_time": date}}}
+    reply, reached = await submit(form, 201, headers=LOGIN | {"X-Qedflow-Later": "1"})
+    assert reply.status_code == status and bool(reached) == bool(date)
+
+
+def test_a_days_steps_fold_into_a_few_bars_of_at_most_ten_each():
+    keys = [f"c{n}-patch/{step}" for n in range(1, 1235) for step in ("solve", "review1", "breaker")]
+    keys += [
+        f"c{n}-patch/{step}" for n in range(1, 13) for step in ("vet1", "mend1/gate/scope", "gate/ruling")
+    ]
+    grouping, inside = Grouping(), defaultdict(dict)
+    for key in [*keys, "partial-ab12/try1/write", "export"]:
+        groups = grouping.place(key)
+        for outer, inner in zip([None, *groups], groups, strict=False):
+            inside[outer][inner] = None
+    assert [grouping.label(group, outermost=True) for group in inside[None]] == [
+        "attempt 1 (c1-patch): solve, review, circuit breaker",
+        *(
+            f"attempts {n}: solve, review, circuit breaker"
+            for n in ("2-10", "11-100", "101-1000", "1001-1234")
+        ),
+        *(f"{name}: scope check, referees" for name in ("gate 1 (c1-patch)", "gates 2-10", "gates 11-12")),
+        "branch 1 (partial-ab12): other work",
+    ]
+    assert max(map(len, inside.values())) == 10
 
 
 async def test_a_stranger_does_not_learn_which_paths_exist():
