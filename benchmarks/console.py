@@ -9,6 +9,7 @@ import argparse
 import math
 import random
 import re
+import resource
 import secrets
 import statistics
 import subprocess
@@ -30,11 +31,13 @@ from qedflow.core.output.folder import OutputFolder
 from qedflow.core.search.drafts import Draft
 from qedflow.flows.console.access import SECRET_HEADER
 from qedflow.flows.console.app import PARTS
+from qedflow.reports.data.summary_files import SummaryWriter
+from qedflow.reports.data.view import RunView
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from browser import chromium_page
 
-MOST_SECONDS, MOST_SLOWDOWN = 1.0, 0.10
+MOST_SECONDS, MOST_STATUS_SECONDS, MOST_SLOWDOWN = 1.0, 0.5, 0.10
 SECRET = secrets.token_hex(16)
 LARGEST = "synthetic-1"
 PAINTED = "new Promise(done => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"
@@ -111,11 +114,40 @@ def route_of(address):
     return next((it.path for it in ROUTES if it.path_regex.match(urlsplit(address).path)), None)
 
 
+def status_seconds(folder):
+    """The medians of five runs of the command, on the clock and on the processor."""
+    taken = []
+    for _ in range(5):
+        began, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_CHILDREN)
+        subprocess.run(
+            [*QEDFLOW, "status", "synthetic"], cwd=folder, env=ENVIRONMENT, capture_output=True, check=True
+        )
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        used = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+        taken.append((time.perf_counter() - began, used))
+    return tuple(map(statistics.median, zip(*taken, strict=True)))
+
+
+def measure_summaries(page, folder, output, table):
+    """First without them, as in an earlier release's folder. They are then written as at a run's end."""
+    with with_console(folder, "ui", "synthetic", "--port", "0") as (_, url):
+        log_in(page, url)
+        table.row("The first overview, without summaries", f"{opening(page, f'{url}/r/synthetic/'):.2f} s")
+    page.context.new_cdp_session(page).send("Network.clearBrowserCache")
+    figure = "{:.2f} s ({:.2f} s of processor time)"
+    table.row("qedflow status, without summaries", figure.format(*status_seconds(folder)))
+    view = RunView(output)
+    SummaryWriter(output, view.settings).write_idle(view)
+    seconds = status_seconds(folder)
+    table.row("qedflow status", figure.format(*seconds), seconds[0] <= MOST_STATUS_SECONDS)
+
+
 def measure_pages(page, folder, table):
     """The dearest pages by name, and then one of every other kind that they lead to."""
     output = OutputFolder(folder / "synthetic")
     report.write_run(output)
     manuscript = add_real_sizes(output)
+    measure_summaries(page, folder, output, table)
     began = time.perf_counter()
     with with_console(folder, "ui", "synthetic", "--port", "0") as (_, url):
         log_in(page, url)

@@ -40,7 +40,7 @@ def status(directory: Folder, json: Json = False) -> None:
     from qedflow.core.output.folder import OutputFolder
     from qedflow.core.output.login import find_console, find_login
     from qedflow.reports.data.status import run_status, runs_within
-    from qedflow.reports.data.view import RunView
+    from qedflow.reports.data.summary_files import read_summary
 
     folder = OutputFolder(directory)
     # A scheduled run's UI is that of the folder around it.
@@ -55,7 +55,7 @@ def status(directory: Folder, json: Json = False) -> None:
         for inner in folders:
             try:
                 with uncollected():
-                    runs.append(run_status(RunView(inner), time.time()))
+                    runs.append(run_status(read_summary(inner), time.time()))
             except InputError as error:
                 unreadable[str(inner.root)] = str(error)
         if json:
@@ -69,7 +69,7 @@ def status(directory: Folder, json: Json = False) -> None:
     if not folder.manifest.exists() and directory.is_dir() and folder.run_lock().holder() is not None:
         raise InputError(f"A process holds {directory}, but no run has begun there. Try again in a moment.")
     with uncollected():
-        run = run_status(RunView(folder), time.time())
+        run = run_status(read_summary(folder), time.time())
     if json:
         typer.echo(jsonlib.dumps(run.model_dump(mode="json"), indent=1))
     else:

@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from rich.console import Console
-from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
@@ -177,6 +176,8 @@ class TerminalWatcher(logging.Handler):
     """It also prints the supervisor's warnings, above the live table."""
 
     def __init__(self, console: Console) -> None:
+        from rich.live import Live
+
         super().__init__(logging.WARNING)
         self._console = console
         self._live = (

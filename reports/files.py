@@ -9,6 +9,7 @@ from pathlib import Path
 from qedflow.core.clock import Clock
 from qedflow.core.errors import DiskFullError
 from qedflow.reports.data.progress import progress
+from qedflow.reports.data.summary_files import RENEWED_SECONDS, SummaryWriter
 from qedflow.reports.data.tokens import token_row
 from qedflow.reports.data.view import RunView
 from qedflow.reports.page.report import render_report
@@ -42,6 +43,7 @@ class ReportFiles:
         self.ui_url: str | None = None
         self._view = view
         self._clock = clock
+        self._summaries, self._summaries_due = SummaryWriter(view.folder, view.settings), float("-inf")
         self._files = [
             _DerivedFile(view.folder.token_log, lambda _: token_log(view), 1),
             _DerivedFile(view.folder.progress, self._progress, 1, _HEARTBEAT_SECONDS),
@@ -51,6 +53,9 @@ class ReportFiles:
         ]
 
     def keep_fresh(self) -> None:
+        if (began := self._clock.now()) >= self._summaries_due:
+            self._summaries.write_idle(self._view)
+            self._summaries_due = began + max(RENEWED_SECONDS, (self._clock.now() - began) / _MOST_TIME_SHARE)
         for file in self._files:
             age = self._clock.now() - file.written_at
             due = age >= max(file.shortest_gap, file.took / _MOST_TIME_SHARE)
@@ -60,6 +65,7 @@ class ReportFiles:
     def write_all(self, *, running: bool) -> None:
         for file in self._files:
             self._write(file, running=running)
+        self._summaries.write_idle(self._view, again=True)
 
     def _write(self, file: _DerivedFile, *, running: bool) -> None:
         began = self._clock.now()

@@ -14,7 +14,6 @@ from pydantic import ValidationError
 from qedflow.core.chat import Message
 from qedflow.core.errors import JournalError
 from qedflow.core.frozen import sha256
-from qedflow.core.journal.record_types import FORMER_KINDS, read_record, true_kind
 from qedflow.core.journal.records import TEXT_KIND, Opening, Record
 from qedflow.core.output.files import naming_full_disk, write_atomically
 
@@ -167,6 +166,8 @@ class Journal:
             return [kind.model_validate_json(zlib.decompress(body)) for (body,) in rows]
 
     def _between(self, kind: type[R], first: str, last: str) -> list[R]:
+        from qedflow.core.journal.record_types import FORMER_KINDS, true_kind
+
         query = "SELECT kind, body FROM rows WHERE kind IN (?, ?) AND key BETWEEN ? AND ? ORDER BY key"
         with self._translating_errors():
             rows = self._db.execute(query, (kind.row_kind, FORMER_KINDS.get(kind.row_kind), first, last))
@@ -179,6 +180,8 @@ class Journal:
 
     def since(self, seq: int) -> list[tuple[int, Record]]:
         """The records committed after row ``seq``, in order, without the texts."""
+        from qedflow.core.journal.record_types import read_record  # Slow to load, and status may need none.
+
         query = "SELECT seq, kind, body FROM rows WHERE seq > ? AND kind != ? ORDER BY seq"
         records = []
         with self._translating_errors():

@@ -1,7 +1,8 @@
 """Where a problem stands: its journal's records, folded."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from qedflow.core.chat import Outcome
 from qedflow.core.config.sections import Ceilings
@@ -312,7 +313,14 @@ class ProblemState:
         return [*draft.findings, *self.ledger.to_repair(draft.sha256)]
 
 
-def latest_outages(states: Sequence[ProblemState]) -> list[Outage]:
+class EndpointHistory(Protocol):
+    @property
+    def outages(self) -> Mapping[str, Outage]: ...
+    @property
+    def served_at(self) -> Mapping[str, float]: ...
+
+
+def latest_outages(states: Sequence[EndpointHistory]) -> list[Outage]:
     """Each endpoint's, over or not."""
     outages = [outage for state in states for outage in state.outages.values()]
     names = {outage.endpoint for outage in outages}

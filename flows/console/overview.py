@@ -8,14 +8,16 @@ from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from qedflow.core.errors import QedflowError
-from qedflow.flows.console.pages import problem_of, render, run_of, runs_of, version_of
+from qedflow.flows.console.pages import folder_of, problem_of, render, render_for, run_of, runs_of, version_of
 from qedflow.flows.console.runs import run_path
 from qedflow.reports.data.instructions import in_words, took_effect_at
 from qedflow.reports.data.results import outcomes_in_words
 from qedflow.reports.data.status import run_status
+from qedflow.reports.data.summary import RunSummary
+from qedflow.reports.data.summary_files import summary_of
 from qedflow.reports.data.tokens import sum_text
 from qedflow.reports.page.formulas import statement
-from qedflow.reports.page.overview import resume_command, summaries
+from qedflow.reports.page.overview import overview_rows, resume_command
 from qedflow.reports.page.timeline import timeline
 
 _MOST_BARS = 600
@@ -29,8 +31,7 @@ def runs(request: Request) -> Response:
     rows, unreadable = [], []
     for name, folder in folders.items():
         try:
-            with runs_of(request).reading(folder) as view:
-                rows.append((name, run_path(name), run_status(view, time.time())))
+            rows.append((name, run_path(name), run_status(runs_of(request).summary(folder), time.time())))
         except (QedflowError, OSError) as error:
             unreadable.append(str(error))
     rows.sort(key=lambda row: row[2].started_at, reverse=True)
@@ -43,7 +44,11 @@ def _list_version(request: Request) -> str:
 
 
 def overview(request: Request) -> Response:
-    return render(request, "overview.html.j2", **_standing(request))
+    runs, folder = runs_of(request), folder_of(request)
+    # No version is "stored", so an open page is made again once the journals have been read.
+    version = version_of(run_of(request)) if runs.has_read(folder) else "stored"
+    summary = runs.summary(folder)
+    return render_for(request, summary, "overview.html.j2", version=version, **_standing(request, summary))
 
 
 def problem(request: Request) -> Response:
@@ -51,15 +56,15 @@ def problem(request: Request) -> Response:
     bars = timeline(shown, view.manifest.deadline.started_at, time.time(), _MOST_BARS)
     stated = statement(shown.state.opening.problem.latex) if shown.state.opening else ""
     section = {"anchor": "p", "timeline": bars, "statement": stated}
-    return render(request, "summary.html.j2", section=section, **_standing(request))
+    return render(request, "summary.html.j2", section=section, **_standing(request, summary_of(view)))
 
 
-def _standing(request: Request) -> dict[str, object]:
-    view, now = run_of(request), time.time()
+def _standing(request: Request, view: RunSummary) -> dict[str, object]:
+    now = time.time()
     status = run_status(view, now)
     return {
         "status": status,
-        "summaries": summaries(view, status),
+        "summaries": overview_rows(view, status),
         "outcomes": outcomes_in_words(problem.outcome for problem in status.problems),
         "spent": sum_text(status.spending.usd, len(status.spending.unpriced)),
         "resume": resume_command(view, now),

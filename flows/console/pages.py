@@ -13,6 +13,7 @@ from starlette.responses import HTMLResponse, Response
 from qedflow.core.output.folder import OutputFolder
 from qedflow.flows.console.runs import Runs, run_path
 from qedflow.reports.data.status import is_running
+from qedflow.reports.data.summary import AnyRun
 from qedflow.reports.data.view import ProblemView, RunView
 from qedflow.reports.page.environment import environment
 
@@ -59,15 +60,19 @@ def version_of(view: RunView) -> str:
 
 def render(request: Request, template: str, **values: object) -> Response:
     """Templates also get ``view``, ``base``, ``run_name``, ``problem``, ``running``, ``now`` and ``path``."""
+    view = run_of(request) if "run" in request.path_params else None
+    return render_for(request, view, template, **{"version": version_of(view) if view else ""} | values)
+
+
+def render_for(request: Request, view: AnyRun | None, template: str, /, **values: object) -> Response:
+    """For a page that gives its own ``version``, and so need not wait for the journals."""
     name = request.path_params.get("run")
-    view = None if name is None else run_of(request)
     frame = {
         "view": view,
         "run_name": name,
         "base": "" if name is None else run_path(name),
         "problem": view.problems.get(request.path_params.get("stem", "")) if view else None,
         "running": view is not None and is_running(view),
-        "version": version_of(view) if view else "",
         "now": time.time(),
         "path": request.scope["path"],
     }

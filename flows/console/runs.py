@@ -11,6 +11,8 @@ from qedflow.core.errors import QedflowError
 from qedflow.core.imports import uncollected
 from qedflow.core.output.folder import OutputFolder
 from qedflow.reports.data.status import runs_within
+from qedflow.reports.data.summary import RunSummary
+from qedflow.reports.data.summary_files import read_summary, summary_of
 from qedflow.reports.data.view import RunView
 
 
@@ -55,6 +57,16 @@ class Runs:
             for folder in self.folders().values():
                 with suppress(QedflowError), self.reading(folder):
                     pass
+
+    def has_read(self, folder: OutputFolder) -> bool:
+        return folder in self._kept and self._kept[folder].view is not None
+
+    def summary(self, folder: OutputFolder) -> RunSummary:
+        """From the stored summaries, until the journals have been read for another page."""
+        if not self.has_read(folder):
+            return read_summary(folder)
+        with self.reading(folder) as view:
+            return summary_of(view)
 
     @contextmanager
     def reading(self, folder: OutputFolder) -> Iterator[RunView]:

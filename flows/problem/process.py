@@ -29,6 +29,8 @@ from qedflow.flows.run.closing import export_from_journal
 from qedflow.flows.run.run import Run
 from qedflow.flows.run.stops import INTERRUPTED
 from qedflow.prompts.library import Prompts
+from qedflow.reports.data.summary_files import RENEWED_SECONDS, SummaryWriter
+from qedflow.reports.data.view import ProblemView
 from qedflow.serving.client.live_settings import LiveSettings
 from qedflow.tasks.desk import PlainExecutor
 
@@ -84,8 +86,27 @@ async def run_problem(
                 share = share_ends_at - clock.now()
                 return await work_for_share(desk, deadline, share, len(stems), halt, keep_to)
 
-        with halting_on_sigterm(why_terminated) as halt:
+        name = manifest.problems[stems.index(stem)].id
+        own = ProblemView(name, stem, folder.journal(stem), recorder.state, live=True)
+        writer = SummaryWriter(folder, Settings.model_validate(manifest.settings))
+        with halting_on_sigterm(why_terminated) as halt, _keeping_summary(writer, own):
             return await live.run(work)
+
+
+@contextmanager
+def _keeping_summary(writer: SummaryWriter, problem: ProblemView) -> Iterator[None]:
+    """While it is live. The supervisor writes the last one, which it can do after a kill too."""
+
+    async def renew() -> None:
+        while True:
+            writer.write(problem)
+            await asyncio.sleep(RENEWED_SECONDS)
+
+    renewing = asyncio.create_task(renew())
+    try:
+        yield
+    finally:
+        renewing.cancel()
 
 
 @contextmanager

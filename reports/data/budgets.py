@@ -6,8 +6,8 @@ from qedflow.core.config.sections import BudgetSettings
 from qedflow.core.journal.records import Phase, Stop
 from qedflow.core.scheduling.budget import Limit, total_spend
 from qedflow.core.wording import listed
+from qedflow.reports.data.summary import AnyProblem, AnyRun
 from qedflow.reports.data.tokens import count_text, usd_text
-from qedflow.reports.data.view import ProblemView, RunView
 
 
 class BudgetUse(Limit):
@@ -26,35 +26,32 @@ class BudgetUse(Limit):
         return f"{usd_text(self.used) if self.in_dollars else count_text(self.used)} ({self.share:.0%})"
 
 
-def limits_in_force(view: RunView, problem: ProblemView) -> tuple[Limit, ...]:
+def limits_in_force(view: AnyRun, problem: AnyProblem) -> tuple[Limit, ...]:
     """A problem keeps the limits that it read when it started. One that waits will read them afresh."""
     if not view.settings.endpoints:
         return ()
-    own, start = (
-        problem.state.budget,
-        next((it for it in reversed(problem.state.statuses) if not it.stop), None),
-    )
+    own, at_start = problem.ceilings, problem.limits_at_start
     if problem.phase is Phase.PENDING:
         return view.settings.model_copy(update={"budget": view.next_budget}).limits_with(own)
-    if start is None or start.limits is None:
+    if at_start is None:
         return view.settings.limits_with(own)
     if own is None:
-        return start.limits
-    return view.settings.model_copy(update={"budget": _stated(start.limits)}).limits_with(own)
+        return at_start
+    return view.settings.model_copy(update={"budget": _stated(at_start)}).limits_with(own)
 
 
-def problem_uses(view: RunView, problem: ProblemView) -> tuple[BudgetUse, ...]:
+def problem_uses(view: AnyRun, problem: AnyProblem) -> tuple[BudgetUse, ...]:
     """Of the limits that it has to itself."""
     return tuple(_use(view, it, [problem]) for it in limits_in_force(view, problem) if it.scope == "problem")
 
 
-def budget_uses(view: RunView) -> tuple[BudgetUse, ...]:
+def budget_uses(view: AnyRun) -> tuple[BudgetUse, ...]:
     """One for each limit. There are several of a kind after ``steer set``, or an edit during the run."""
-    problems = list(view.problems.values())
+    problems: list[AnyProblem] = [*view.problems.values()]
     # An old limit on the run says nothing about a problem that ended for another reason.
     bound = [p for p in problems if _needs_budget(p)] or problems
     stems = {problem.stem for problem in bound}
-    holders: dict[Limit, list[ProblemView]] = defaultdict(list)
+    holders: dict[Limit, list[AnyProblem]] = defaultdict(list)
     for problem in problems:
         for limit in limits_in_force(view, problem):
             if limit.scope == "problem" or problem.stem in stems:
@@ -67,14 +64,14 @@ def budget_uses(view: RunView) -> tuple[BudgetUse, ...]:
     return tuple(uses)
 
 
-def edit_notice(view: RunView) -> str | None:
+def edit_notice(view: AnyRun) -> str | None:
     """That the settings now give another budget than a problem with work left has."""
     if not view.settings.endpoints:
         return None
     then = view.settings.model_copy(update={"budget": view.next_budget})
     for problem in filter(_needs_budget, view.problems.values()):
         # Not the default limits, which follow from prices that only the problem's process looks up.
-        if _stated(limits_in_force(view, problem)) != _stated(then.limits_with(problem.state.budget)):
+        if _stated(limits_in_force(view, problem)) != _stated(then.limits_with(problem.ceilings)):
             return (
                 f"The settings now give {listed(map(str, then.limits)) or 'no limit'}. "
                 "A problem takes that up when it next starts. "
@@ -83,8 +80,8 @@ def edit_notice(view: RunView) -> str | None:
     return None
 
 
-def _needs_budget(problem: ProblemView) -> bool:
-    status = problem.state.status
+def _needs_budget(problem: AnyProblem) -> bool:
+    status = problem.status
     return problem.phase is not Phase.FINISHED or (status is not None and status.stop is Stop.BUDGET)
 
 
@@ -96,7 +93,7 @@ def _stated(limits: tuple[Limit, ...]) -> BudgetSettings:
     return BudgetSettings.model_validate(ceilings)
 
 
-def _use(view: RunView, limit: Limit, problems: list[ProblemView]) -> BudgetUse:
+def _use(view: AnyRun, limit: Limit, problems: list[AnyProblem]) -> BudgetUse:
     if limit.scope == "run":
         spend = total_spend(p.spend for p in view.spenders)
         return BudgetUse(**limit.model_dump(), used=spend.amount(limit.measure))

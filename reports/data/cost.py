@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from decimal import Decimal
 
-from qedflow.core.chat import Usage
 from qedflow.core.frozen import Frozen
-from qedflow.core.journal.records import Attempt
 from qedflow.core.scheduling.prices import Prices
-from qedflow.reports.data.tokens import Totals, known_sum, timestamp
+from qedflow.reports.data.summary import AnyRun
+from qedflow.reports.data.tallies import Tally, tally_by_endpoint, totals_of
+from qedflow.reports.data.tokens import known_sum, timestamp
 from qedflow.reports.data.view import RunView
 
 _COUNT = re.compile(r"((?:\d{1,3}(?:,\d{3})+|\d+(?:_\d+)*)(?:\.\d+)?(?:e\+?\d{1,2})?) ?([kmbg]?)", re.ASCII)
@@ -75,13 +75,25 @@ def run_cost(
     gpu_hour_usd: float | None = None,
 ) -> RunCost:
     """``prices`` and ``gpu_hour_usd`` replace the configured ones."""
-    attempts = [attempt for spender in view.spenders for attempt in spender.attempts]
+    tallies = [tally_by_endpoint(spender.attempts, prices) for spender in view.spenders]
+    return cost_of(view, tallies, now, running=running, gpu_hour_usd=gpu_hour_usd)
+
+
+def cost_of(
+    view: AnyRun,
+    tallies: list[dict[str, Tally]],
+    now: float,
+    *,
+    running: bool,
+    gpu_hour_usd: float | None = None,
+) -> RunCost:
     start = view.manifest.deadline.started_at
     # Not the statuses: an export may write one days after the nodes were given back.
-    steps = [problem.state.steps[-1].at for problem in view.problems.values() if problem.state.steps]
-    end = max(start, now) if running else max([start, *steps, *(attempt.at for attempt in attempts)])
+    steps = [problem.last_step_at for problem in view.problems.values()]
+    calls = [tally.ended_at for own in tallies for tally in own.values()]
+    end = max(start, now) if running else max([start, *steps, *calls])
     hours = (end - start) / 3600
-    lines = tuple(_by_endpoint(view, attempts, hours, prices, gpu_hour_usd))
+    lines = tuple(_by_endpoint(view, tallies, hours, gpu_hour_usd))
     token_usd, gpu_usd = (
         known_sum(line.token_usd for line in lines),
         known_sum(line.gpu_usd for line in lines),
@@ -109,45 +121,37 @@ def run_cost(
 
 
 def _by_endpoint(
-    view: RunView, attempts: list[Attempt], hours: float, prices: Prices | None, gpu_hour_usd: float | None
+    view: AnyRun, tallies: list[dict[str, Tally]], hours: float, gpu_hour_usd: float | None
 ) -> Iterator[EndpointCost]:
     configured = view.settings.endpoints
-    names = [*(view.settings.endpoints_in_use if configured else ()), *(a.endpoint_name for a in attempts)]
+    names = [
+        *(view.settings.endpoints_in_use if configured else ()),
+        *(name for it in tallies for name in it),
+    ]
     counted: set[str] = set()
     for name in dict.fromkeys(names):
-        endpoint, own = configured.get(name), [a for a in attempts if a.endpoint_name == name]
-        costs = [prices.cost(attempt.usage) if prices else attempt.usd for attempt in own]
-        reported = sum(None not in (a.usage.input_tokens, a.usage.output_tokens) for a in own)
-        estimated = known_sum(_estimate(attempt, prices) for attempt in own)
+        endpoint, own = configured.get(name), [it[name] for it in tallies if name in it]
+        reported, estimated = sum(it.counted for it in own), known_sum(it.estimated_usd for it in own)
         gpus = None
         if endpoint is not None and endpoint.gpus is not None:
             # Two endpoints may name one server, which is rented once.
             gpus = endpoint.gpus * len(set(endpoint.base_url) - counted)
             counted.update(endpoint.base_url)
         rate = gpu_hour_usd or (endpoint.gpu_hour_usd if endpoint else None)
-        totals = Totals.of(own)
+        totals = totals_of(own)
         yield EndpointCost(
             endpoint=name,
             rented=endpoint is not None and endpoint.rented,
-            attempts=len(own),
-            unreported=len(own) - reported,
-            unpriced=reported - sum(cost is not None for cost in costs),
+            attempts=totals.attempts,
+            unreported=totals.attempts - reported,
+            unpriced=reported - sum(it.priced for it in own),
             input_tokens=totals.input_tokens,
             cached_tokens=totals.cached_tokens,
             output_tokens=totals.output_tokens,
-            token_usd=known_sum([*costs, estimated]),
+            token_usd=known_sum([*(it.usd for it in own), estimated]),
             estimated_usd=estimated,
             gpus=gpus,
             gpu_hours=None if gpus is None else gpus * hours,
             gpu_hour_usd=rate,
             gpu_usd=None if gpus is None or rate is None else gpus * hours * rate,
         )
-
-
-def _estimate(attempt: Attempt, prices: Prices | None) -> float | None:
-    if prices is None:
-        return attempt.estimated_usd
-    tokens, output = int(attempt.charge.tokens), int(attempt.charge.output_tokens)
-    if not tokens or prices.cost(attempt.usage) is not None:
-        return None
-    return prices.cost(Usage(input_tokens=tokens - output, output_tokens=output))

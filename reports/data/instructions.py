@@ -3,6 +3,7 @@
 from qedflow.core.frozen import Frozen
 from qedflow.core.steering.instructions import Instruction, Verb
 from qedflow.core.wording import listed
+from qedflow.reports.data.summary import AnyProblem, AnyRun
 from qedflow.reports.data.tokens import timestamp
 from qedflow.reports.data.view import RunView
 
@@ -29,13 +30,13 @@ def instruction_row(view: RunView, told: Instruction) -> InstructionRow:
     )
 
 
-def took_effect_at(view: RunView, told: Instruction) -> float | None:
+def took_effect_at(view: AnyRun, told: Instruction) -> float | None:
     """When the supervisor carried it out, or else when its problem first journaled it."""
     if told.number in view.manifest.applied or told.problem is None or told.verb is Verb.REPLACE:
         return view.manifest.applied.get(told.number)
-    journals = (it for it in (*view.set_aside, *view.problems.values()) if it.id == told.problem)
-    taken = (seen.at for it in journals for seen in it.state.instructions if seen.number == told.number)
-    return min(taken, default=None)
+    journals: list[AnyProblem] = [*view.set_aside, *view.problems.values()]
+    taken = (it.taken.get(told.number) for it in journals if it.id == told.problem)
+    return min((at for at in taken if at is not None), default=None)
 
 
 def in_words(told: Instruction) -> str:

@@ -9,6 +9,7 @@ from qedflow.core.journal.records import Phase
 from qedflow.reports.data.budgets import budget_uses
 from qedflow.reports.data.results import current_result, outcomes_in_words
 from qedflow.reports.data.spending import spending
+from qedflow.reports.data.summary import AnyRun
 from qedflow.reports.data.tokens import timestamp
 from qedflow.reports.data.triage import triage
 from qedflow.reports.data.view import RunView
@@ -23,7 +24,7 @@ class OutageRow(Frozen):
     message: str
 
 
-def outage_rows(view: RunView, *, over: bool) -> tuple[OutageRow, ...]:
+def outage_rows(view: AnyRun, *, over: bool) -> tuple[OutageRow, ...]:
     return tuple(
         OutageRow(
             **outage.model_dump(include={"endpoint", "address", "cause"}),

@@ -2,7 +2,8 @@
 
 from qedflow.core.durations import format_duration
 from qedflow.core.frozen import Frozen
-from qedflow.reports.data.cost import run_cost
+from qedflow.reports.data.cost import cost_of
+from qedflow.reports.data.summary import AnyRun
 from qedflow.reports.data.tokens import known_sum, sum_text, usd_text
 from qedflow.reports.data.view import RunView
 
@@ -48,9 +49,9 @@ class IdleNode(Frozen):
     usd_per_hour: float | None
 
 
-def spending(view: RunView, now: float, *, running: bool) -> Spending:
-    """It reads every attempt, so ask now and then. ``budget_uses`` says how near each budget is."""
-    cost = run_cost(view, now, running=running)
+def spending(view: AnyRun, now: float, *, running: bool) -> Spending:
+    """It reads every attempt of a view, so ask now and then. ``budget_uses`` says how near a budget is."""
+    cost = cost_of(view, [spender.tallies for spender in view.spenders], now, running=running)
     rented = [line for line in cost.endpoints if line.rented]
     metered = [line for line in cost.endpoints if not line.rented]
     token_usd = known_sum(line.token_usd for line in metered)

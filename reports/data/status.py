@@ -1,4 +1,4 @@
-"""Where a run stands, from its journals and locks."""
+"""Where a run stands, from its summaries and locks."""
 
 import json
 from pathlib import Path
@@ -10,11 +10,11 @@ from qedflow.core.output.folder import OutputFolder
 from qedflow.core.output.results import Answer, Entry
 from qedflow.reports.data.budgets import BudgetUse, budget_uses, edit_notice, problem_uses
 from qedflow.reports.data.progress import OutageRow, outage_rows
-from qedflow.reports.data.results import listed_result
 from qedflow.reports.data.spending import Spending, spending
+from qedflow.reports.data.summary import AnyRun, ProblemSummary, RunSummary
+from qedflow.reports.data.tallies import totals_of
 from qedflow.reports.data.tokens import Totals, timestamp
-from qedflow.reports.data.triage import Triage, triage
-from qedflow.reports.data.view import ProblemView, RunView
+from qedflow.reports.data.triage import Triage, with_instructions
 
 
 class ProblemStatus(Triage):
@@ -57,7 +57,7 @@ class RunStatus(Frozen):
     problems: tuple[ProblemStatus, ...]
 
 
-def is_running(view: RunView) -> bool:
+def is_running(view: AnyRun) -> bool:
     """By the locks, which end with their processes. A killed run's heartbeat still says it runs."""
     return view.folder.run_lock().holder() is not None or any(p.live for p in view.problems.values())
 
@@ -68,10 +68,9 @@ def runs_within(root: Path) -> list[OutputFolder]:
     return list(folders)
 
 
-def run_status(view: RunView, now: float) -> RunStatus:
+def run_status(view: RunSummary, now: float) -> RunStatus:
     supervisor, running = view.folder.run_lock().holder(), is_running(view)
-    entries = {entry.id: entry for entry in view.folder.read_results().problems}
-    problems = tuple(_problem_status(view, p, entries.get(p.id)) for p in view.problems.values())
+    problems = tuple(_problem_status(view, p, view.entries.get(p.id)) for p in view.problems.values())
     states = {problem.state for problem in problems}
     at_rest = "stopped" if Phase.PENDING in states else "failed" if Phase.FAILED in states else "finished"
     deadline = view.manifest.deadline
@@ -88,7 +87,7 @@ def run_status(view: RunView, now: float) -> RunStatus:
         seconds_left=round(max(0.0, deadline.ends_at - now), 1),
         accepted=sum(problem.answer is Answer.ACCEPTED for problem in problems),
         human_input=any(problem.human_input for problem in problems),
-        tokens=Totals.of(attempt for spender in view.spenders for attempt in spender.attempts),
+        tokens=totals_of([tally for spender in view.spenders for tally in spender.tallies.values()]),
         spending=spending(view, now, running=running),
         budget=budget_uses(view),
         notes=(*view.manifest.notes, *filter(None, [edit_notice(view)])),
@@ -98,31 +97,31 @@ def run_status(view: RunView, now: float) -> RunStatus:
     )
 
 
-def _problem_status(view: RunView, problem: ProblemView, entry: Entry | None) -> ProblemStatus:
+def _problem_status(view: RunSummary, problem: ProblemSummary, entry: Entry | None) -> ProblemStatus:
     state, reason = (
         problem.phase,
         entry.reason if entry else "results.json does not list it. Run qedflow export.",
     )
     if problem.damage is not None:
         reason = problem.damage
-    elif problem.state.phase is Phase.RUNNING and not problem.live:
+    elif problem.status is not None and problem.status.phase is Phase.RUNNING and not problem.live:
         reason = "Its process ended in mid-work."
-    elif problem.state.status is None and entry is not None and entry.state is Phase.FINISHED:
+    elif problem.status is None and entry is not None and entry.state is Phase.FINISHED:
         state = entry.state  # The deadline came before its turn, which only results.json records.
-    result = listed_result(entry, problem.state)
+    result = problem.result
     return ProblemStatus(
-        **dict(triage(view, problem)) | {"says_no": result.says_no},
+        **dict(with_instructions(view, problem, problem.closeness)) | {"says_no": result.says_no},
         id=problem.id,
         state=state,
         answer=entry.answer if entry else None,
         outcome=result.outcome,
         conditions=result.conditions,
         reason=reason,
-        rounds=problem.state.rounds,
+        rounds=problem.rounds,
         activity=problem.activity,
         live=problem.live,
-        calls_in_flight=len(problem.state.in_flight) if problem.live else 0,
-        tokens=Totals.of(problem.attempts),
+        calls_in_flight=problem.calls_in_flight,
+        tokens=totals_of(list(problem.tallies.values())),
         budget=problem_uses(view, problem),
     )
 

@@ -1,7 +1,9 @@
 """How close a problem is, what it is stuck on, and what it needs from a person."""
 
 import shlex
+from typing import TYPE_CHECKING
 
+from qedflow.core.config.settings import Settings
 from qedflow.core.frozen import Frozen
 from qedflow.core.gate.checks import Verdict
 from qedflow.core.journal.problem_state import ProblemState
@@ -11,6 +13,9 @@ from qedflow.core.steering.questions import Question
 from qedflow.reports.data.obstacles import Obstacle, stuck_on
 from qedflow.reports.data.results import current_result
 from qedflow.reports.data.view import ProblemView, RunView
+
+if TYPE_CHECKING:
+    from qedflow.reports.data.summary import AnyProblem, AnyRun
 
 
 class OpenQuestion(Frozen):
@@ -29,7 +34,9 @@ class WaitingInstruction(Frozen):
     verb: Verb
 
 
-class Triage(Frozen):
+class Closeness(Frozen):
+    """What its journal alone tells."""
+
     best_verdict: Verdict | None
     """The worst verdict on the best draft. None if nothing has been reviewed."""
     drafts: int
@@ -42,24 +49,37 @@ class Triage(Frozen):
     says_no: bool
     """The problem asks a yes-or-no question, and what is proved is that the answer is no."""
     human_input: bool
+
+
+class Triage(Closeness):
     questions: tuple[OpenQuestion, ...]
     waiting_instructions: tuple[WaitingInstruction, ...]
 
 
 def triage(view: RunView, problem: ProblemView) -> Triage:
     """From what the view has read. It touches no file, clock or model."""
-    state, stuck = problem.state, stuck_on(problem, view.settings.digest)
-    taken = {told.number for told in state.instructions}
-    taken |= set() if problem.live else view.manifest.applied.keys()  # A pool journals these only later.
-    return Triage(
+    return with_instructions(view, problem, closeness(problem, view.settings))
+
+
+def closeness(problem: ProblemView, settings: Settings) -> Closeness:
+    state, stuck = problem.state, stuck_on(problem, settings.digest)
+    return Closeness(
         best_verdict=_best_verdict(state),
         drafts=len(state.drafts),
         reviews=problem.reviews,
         gate_tries=sum(not it.refusal and it.purpose is not Purpose.PARTIAL for it in state.admissions),
         obstacle=stuck.obstacle if stuck else None,
         stuck_on=stuck.sentence if stuck else "",
-        says_no=current_result(state, view.settings.run).says_no,
+        says_no=current_result(state, settings.run).says_no,
         human_input=state.human_input,
+    )
+
+
+def with_instructions(view: "AnyRun", problem: "AnyProblem", close: Closeness) -> Triage:
+    taken = set(problem.taken)
+    taken |= set() if problem.live else view.manifest.applied.keys()  # A pool journals these only later.
+    return Triage(
+        **dict(close),
         questions=open_questions(view, problem),
         waiting_instructions=tuple(
             WaitingInstruction(number=told.number, verb=told.verb)
@@ -69,12 +89,12 @@ def triage(view: RunView, problem: ProblemView) -> Triage:
     )
 
 
-def open_questions(view: RunView, problem: ProblemView) -> tuple[OpenQuestion, ...]:
+def open_questions(view: "AnyRun", problem: "AnyProblem") -> tuple[OpenQuestion, ...]:
     """Without those whose answer is on its way."""
-    taken = {told.number for told in problem.state.instructions}
+    taken = problem.taken
     waiting = (it for it in view.instructions if it.problem == problem.id and it.number not in taken)
     answered = {told.about for told in waiting if told.verb is Verb.ANSWER}
-    unanswered = (it for it in problem.state.questions if it.answer is None and it.key not in answered)
+    unanswered = (it for it in problem.unanswered if it.key not in answered)
     return tuple(_open(view, problem, question) for question in unanswered)
 
 
@@ -92,7 +112,7 @@ def _best_verdict(state: ProblemState) -> Verdict | None:
     return Verdict.HAS_ERRORS if verdict.score and state.ledger.flaws_in(best.sha256) else verdict
 
 
-def _open(view: RunView, problem: ProblemView, question: Question) -> OpenQuestion:
+def _open(view: "AnyRun", problem: "AnyProblem", question: Question) -> OpenQuestion:
     place = view.manifest.address or str(view.folder.root)  # A stopped copy of a run in S3 takes none.
     words = ("steer", "answer", place, "--problem", problem.id, "--question", question.key)
     command = None if view.settings.run.contest else f'qedflow {shlex.join(words)} "ANSWER"'

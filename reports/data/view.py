@@ -1,22 +1,27 @@
 """A run, as its journals tell it. It only reads, so any process may hold one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from qedflow.core.config.reloading import current_budget
+from qedflow.core.config.sections import Ceilings
 from qedflow.core.config.settings import Settings
 from qedflow.core.errors import DiskFullError, InputError, JournalError
 from qedflow.core.gate.screening import SCREENING
 from qedflow.core.journal.database import Journal
 from qedflow.core.journal.outages import Outage
 from qedflow.core.journal.problem_state import ProblemState, latest_outages
-from qedflow.core.journal.records import Attempt, Phase
+from qedflow.core.journal.records import Attempt, Opening, Phase, Status
 from qedflow.core.output.folder import OutputFolder
-from qedflow.core.scheduling.budget import Spend, total_spend
+from qedflow.core.scheduling.budget import Limit, Spend, total_spend
 from qedflow.core.steering.inbox import FolderInbox
 from qedflow.core.steering.instructions import Instruction
+from qedflow.core.steering.questions import Question
+from qedflow.reports.data.tallies import Tally, tally_by_endpoint
+
+_NEWEST_DRAFTS = 8
 
 
 @dataclass
@@ -46,6 +51,47 @@ class ProblemView:
     @property
     def spend(self) -> Spend:
         return total_spend([self.state.spend, *(attempt.charge for attempt in self._lost)])
+
+    @property
+    def summary_file(self) -> Path:
+        return self.journal.with_suffix(".summary")
+
+    @property
+    def tallies(self) -> dict[str, Tally]:
+        return tally_by_endpoint(self.attempts)
+
+    @property
+    def opening(self) -> Opening | None:
+        return self.state.opening
+
+    @property
+    def status(self) -> Status | None:
+        return self.state.status
+
+    @property
+    def ceilings(self) -> Ceilings | None:
+        return self.state.budget
+
+    @property
+    def limits_at_start(self) -> tuple[Limit, ...] | None:
+        return next((it.limits for it in reversed(self.state.statuses) if not it.stop), None)
+
+    @property
+    def last_step_at(self) -> float:
+        return self.state.steps[-1].at if self.state.steps else 0.0
+
+    @property
+    def newest_drafts(self) -> tuple[str, ...]:
+        return tuple(self.state.drafts)[-_NEWEST_DRAFTS:]
+
+    @property
+    def unanswered(self) -> tuple[Question, ...]:
+        return tuple(question for question in self.state.questions if question.answer is None)
+
+    @property
+    def taken(self) -> dict[int, float]:
+        """When it first journaled each instruction, by number."""
+        return {told.number: told.at for told in reversed(self.state.instructions)}
 
     @property
     def _lost(self) -> list[Attempt]:
@@ -100,8 +146,9 @@ class ProblemView:
 
 
 class RunView:
-    def __init__(self, folder: OutputFolder) -> None:
-        self.folder = folder
+    def __init__(self, folder: OutputFolder, *, read_journals: bool = True) -> None:
+        """Without ``read_journals``, only those set aside are read. The caller refreshes any other."""
+        self.folder, self._read_journals = folder, read_journals
         self._manifest_as_of = self._manifest_stamp()
         self.manifest = folder.read_manifest()
         self.settings = Settings.model_validate(self.manifest.settings)
@@ -125,11 +172,11 @@ class RunView:
         for problem in self.problems.values():
             # The lock first: once it is seen free, the journal is known to be complete.
             live = self.folder.problem_lock(problem.stem).holder() is not None
-            self.version += problem.refresh() or live != problem.live
+            self.version += (self._read_journals and problem.refresh()) or live != problem.live
             problem.live = live
         if self.folder.screening.exists():
             live = self.folder.screening_lock().holder() is not None
-            self.version += self.screening.refresh() or live != self.screening.live
+            self.version += (self._read_journals and self.screening.refresh()) or live != self.screening.live
             self.screening.live = live
         self._read_budget()
         with suppress(JournalError, OSError):  # The supervisor and the command report a damaged one.
@@ -157,13 +204,11 @@ class RunView:
 
     @property
     def outages(self) -> list[Outage]:
-        """Each endpoint's latest, if it is over or a problem is held up by it."""
         problems = self.problems.values()
         latest = latest_outages([self.screening.state, *(problem.state for problem in problems)])
-        awaited = {name for problem in problems if problem.state.outages for name in problem.awaited}
-        if self.screening.state.outages:
-            awaited |= self.screening.state.outages.keys() & set(self.settings.judges)
-        return [outage for outage in latest if outage.over or outage.endpoint in awaited]
+        return outages_to_show(
+            self, latest, (name for p in problems if p.state.outages for name in p.awaited)
+        )
 
     def attempts(self) -> list[tuple[ProblemView, Attempt]]:
         """All of the run's attempts, in the order they ended."""
@@ -197,3 +242,11 @@ class RunView:
             if old.state.opening is not None:
                 old.id = old.state.opening.problem.id
                 yield old
+
+
+def outages_to_show(view: RunView, latest: list[Outage], awaited: Iterable[str]) -> list[Outage]:
+    """Each endpoint's latest, if it is over or a problem is held up by it."""
+    names = set(awaited)
+    if view.screening.state.outages:
+        names |= view.screening.state.outages.keys() & set(view.settings.judges)
+    return [outage for outage in latest if outage.over or outage.endpoint in names]

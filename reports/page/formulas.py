@@ -16,7 +16,7 @@ from markupsafe import Markup
 
 from qedflow.core.errors import DiskFullError, JournalError
 from qedflow.core.journal.database import Journal
-from qedflow.reports.data.view import ProblemView
+from qedflow.reports.data.summary import AnyProblem
 from qedflow.reports.page.macros import (
     Macros,
     UnreadableMacroError,
@@ -43,7 +43,6 @@ _REFUSED = re.compile(
     r"(?<!\\)(?:\\\\)*%|\\(?:(?:eq)?ref(?![a-zA-Z])|mmlToken|Declare|mathtoolsset|(?:new|renew|use)tagform)"
 )
 _LAYOUT = re.compile(r"\\(?:maketitle|noindent|(?:small|med|big)skip)(?![a-zA-Z]) *|\\emph\{([^{}$]*)\}")
-_MOST_DRAFTS = 8
 
 
 def with_formulas(text: str, macros: Macros | None = None) -> Markup:
@@ -69,11 +68,11 @@ def _formula(written: str, tex: str, macros: Macros, display: bool) -> str:
 
 
 @pass_context
-def formulas_filter(context: Context, text: str, paper: ProblemView | Macros | None = None) -> Markup:
+def formulas_filter(context: Context, text: str, paper: AnyProblem | Macros | None = None) -> Markup:
     """Without ``paper``, the macros are the page's ``macros``, or else those of its ``problem``."""
     if paper is None:
         paper = context.get("macros", context.get("problem"))
-    if isinstance(paper, ProblemView):
+    if isinstance(paper, AnyProblem):
         paper = problem_macros(paper)
     # A paper may redefine any command, so nothing is set where the paper is unknown.
     return with_formulas(text, paper) if isinstance(paper, dict) else Markup.escape(text)
@@ -96,10 +95,10 @@ def macros_in(text: str) -> Macros:
     return take_definitions(without_comments(text))[0] if "\\" in text else {}
 
 
-def problem_macros(problem: ProblemView, draft: str | None = None) -> Macros:
+def problem_macros(problem: AnyProblem, draft: str | None = None) -> Macros:
     """The statement's, with one draft's or the newest drafts'. A name that they disagree on is not set."""
-    opening = problem.state.opening
-    names = (draft,) if draft else tuple(problem.state.drafts)[-_MOST_DRAFTS:]
+    opening = problem.opening
+    names = (draft,) if draft else problem.newest_drafts
     try:
         return _stored_macros(problem.journal, opening.problem.latex if opening else "", names, bool(draft))
     except (JournalError, DiskFullError):

@@ -7,11 +7,12 @@ from functools import lru_cache
 
 from qedflow.core.gate.outcomes import ProblemOutcome
 from qedflow.core.journal.records import Phase
-from qedflow.core.output.results import Answer, Entry, explain
+from qedflow.core.output.results import Answer, Entry
 from qedflow.core.wording import listed, plural
-from qedflow.reports.data.results import Result, listed_result
+from qedflow.reports.data.results import Result
 from qedflow.reports.data.status import ProblemStatus, RunStatus
-from qedflow.reports.data.view import ProblemView, RunView
+from qedflow.reports.data.summary import AnyRun, ProblemSummary, RunSummary
+from qedflow.reports.data.view import RunView
 from qedflow.reports.page.macros import take_definitions, without_comments
 
 _LONGEST_TITLE = 130
@@ -30,8 +31,8 @@ _WORD = re.compile(r"(?:\$\$.*?\$\$|\$(?:\\.|[^$\\])*\$|\\\(.*?\\\)|\\\[.*?\\\]|
 
 
 @dataclass(frozen=True)
-class Summary:
-    problem: ProblemView
+class OverviewRow:
+    problem: ProblemSummary
     status: ProblemStatus
     title: str
     result: Result
@@ -42,21 +43,21 @@ class Summary:
     """The hash of the answer, unless that is a blank."""
 
 
-def summaries(view: RunView, status: RunStatus) -> list[Summary]:
-    entries, rows = {entry.id: entry for entry in view.folder.read_results().problems}, []
+def overview_rows(view: RunSummary, status: RunStatus) -> list[OverviewRow]:
+    rows = []
     for problem, standing in zip(view.problems.values(), status.problems, strict=True):
-        entry, opening = entries.get(problem.id), problem.state.opening
-        summary = Summary(
+        entry, opening = view.entries.get(problem.id), problem.opening
+        row = OverviewRow(
             problem=problem,
             status=standing,
             title=(title_of(opening.problem.latex) if opening else "") or problem.id,
-            result=listed_result(entry, problem.state),
+            result=problem.result,
             reason=reason_for(problem, entry),
             trust=trust_in(entry),
             unchecked=entry.unchecked if entry else (),
-            shipped=entry.sha256 if entry and entry.sha256 in problem.state.drafts else None,
+            shipped=problem.shipped,
         )
-        rows.append(summary)
+        rows.append(row)
     return rows
 
 
@@ -102,18 +103,21 @@ def trust_in(entry: Entry | None) -> str:
     return " ".join(says)
 
 
-def reason_for(problem: ProblemView, entry: Entry | None) -> str:
+def reason_for(problem: ProblemSummary, entry: Entry | None) -> str:
     """``results.json`` is behind the journal while a problem works, and stays so after a kill."""
     if problem.damage is not None:
         return problem.damage
     if entry is None:
         return "results.json does not list this problem. Run again on this folder to export it."
-    if entry.answer is Answer.BLANK and Phase.RUNNING in (entry.state, problem.state.phase):
+    if entry.answer is Answer.BLANK and Phase.RUNNING in (
+        entry.state,
+        problem.status and problem.status.phase,
+    ):
         if problem.phase is Phase.PENDING:
             return "Its process ended in mid-work. Run again on this folder to resume it."
         if entry.state is Phase.PENDING:
-            return explain(problem.state, entry.answer)
-    return entry.reason or explain(problem.state, entry.answer)
+            return problem.explanation
+    return entry.reason or problem.explanation
 
 
 def has_work_left(view: RunView) -> bool:
@@ -123,6 +127,6 @@ def has_work_left(view: RunView) -> bool:
     return any(problem.state.status is not None or problem.id not in closed for problem in waiting)
 
 
-def resume_command(view: RunView, now: float) -> str:
+def resume_command(view: AnyRun, now: float) -> str:
     words = ["qedflow", "resume", view.manifest.address or str(view.folder.root.absolute())]
     return shlex.join([*words, "--extend", "2h"] if now >= view.manifest.deadline.work_ends_at else words)

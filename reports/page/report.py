@@ -13,9 +13,9 @@ from markupsafe import Markup
 from qedflow.core.frozen import sha256
 from qedflow.reports.data.cost import run_cost
 from qedflow.reports.data.health import Figure, health, read_sample, searched
-from qedflow.reports.data.results import Result, contribution_note, listed_result, outcomes_in_words
+from qedflow.reports.data.results import Result, contribution_note, outcomes_in_words
+from qedflow.reports.data.summary import summarise
 from qedflow.reports.data.tokens import Totals
-from qedflow.reports.data.triage import triage
 from qedflow.reports.data.view import ProblemView, RunView
 from qedflow.reports.page.assets import bundle, inlined
 from qedflow.reports.page.charts import Axis, breakdown, over_time
@@ -117,6 +117,7 @@ def _sections(view: RunView, now: float, budget: RefreshBudget, beside: Path) ->
     sections = []
     for number, (problem, stated) in enumerate(zip(problems, statements, strict=True), 1):
         entry = entries.get(problem.id)
+        summary = summarise(problem, view.settings, entry)
         files = {"tex": view.folder.tex(problem.stem), "pdf": view.folder.pdf(problem.stem)}
         links = Links(f"p{number}", listed={shown.draft.sha256 for shown in drafts[problem.stem]})
         past = history(view, problem, links, drafts=most, events=(most + 3) // 4, lemmas=(most + 3) // 4)
@@ -124,9 +125,9 @@ def _sections(view: RunView, now: float, budget: RefreshBudget, beside: Path) ->
         section = ProblemSection(
             problem=problem,
             anchor=f"p{number}",
-            result=listed_result(entry, problem.state),
-            reason=reason_for(problem, entry),
-            stuck_on=triage(view, problem).stuck_on,
+            result=summary.result,
+            reason=reason_for(summary, entry),
+            stuck_on=summary.closeness.stuck_on,
             pages=entry.pages if entry else None,
             links={kind: _link(path, beside) for kind, path in files.items() if path.exists()},
             totals=Totals.of(problem.attempts),

@@ -13,6 +13,8 @@ from qedflow.core.gate.screening import SCREENING
 from qedflow.core.journal.records import Status
 from qedflow.core.output.folder import OutputFolder
 from qedflow.core.search.drafts import Draft
+from qedflow.reports.data.summary_files import SummaryWriter
+from qedflow.reports.data.view import RunView
 
 
 @pytest.fixture
@@ -83,7 +85,10 @@ def test_the_table_counts_drafts_and_reviews_under_a_strategy_without_rounds(run
 
 
 def test_status_imports_nothing_heavy(run):
+    view = RunView(run.folder)
+    SummaryWriter(run.folder, view.settings).write_idle(view)
     argv = [sys.executable, "-X", "importtime", "-m", "qedflow", "status", run.root]
     imports = subprocess.run(argv, capture_output=True, text=True, check=True).stderr
     packages = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "pydantic" in packages and not packages & {"prefect", "httpx", "jinja2", "pylatexenc", "pypdf"}
+    assert "qedflow.core.journal.record_types" not in packages
