@@ -128,18 +128,16 @@ def status_seconds(folder):
     return tuple(map(statistics.median, zip(*taken, strict=True)))
 
 
-def measure_summaries(page, folder, output, table):
-    """First without them, as in an earlier release's folder. They are then written as at a run's end."""
+def measure_without_summaries(page, folder, table):
+    """As in an earlier release's folder. It comes last, so the browser's own start counts against them."""
+    figure, seconds = "{:.2f} s ({:.2f} s of processor time)", status_seconds(folder)
+    table.row("qedflow status", figure.format(*seconds), seconds[0] <= MOST_STATUS_SECONDS)
+    for path in (folder / "synthetic").rglob("*.summary"):
+        path.unlink()
+    table.row("  without summaries", figure.format(*status_seconds(folder)))
     with with_console(folder, "ui", "synthetic", "--port", "0") as (_, url):
         log_in(page, url)
         table.row("The first overview, without summaries", f"{opening(page, f'{url}/r/synthetic/'):.2f} s")
-    page.context.new_cdp_session(page).send("Network.clearBrowserCache")
-    figure = "{:.2f} s ({:.2f} s of processor time)"
-    table.row("qedflow status, without summaries", figure.format(*status_seconds(folder)))
-    view = RunView(output)
-    SummaryWriter(output, view.settings).write_idle(view)
-    seconds = status_seconds(folder)
-    table.row("qedflow status", figure.format(*seconds), seconds[0] <= MOST_STATUS_SECONDS)
 
 
 def measure_pages(page, folder, table):
@@ -147,7 +145,8 @@ def measure_pages(page, folder, table):
     output = OutputFolder(folder / "synthetic")
     report.write_run(output)
     manuscript = add_real_sizes(output)
-    measure_summaries(page, folder, output, table)
+    view = RunView(output)
+    SummaryWriter(output, view.settings).write_idle(view)  # As at the end of a run.
     began = time.perf_counter()
     with with_console(folder, "ui", "synthetic", "--port", "0") as (_, url):
         log_in(page, url)
@@ -229,6 +228,7 @@ def main():
     with chromium_page() as first:
         page = first.context.browser.new_context().new_page()  # The first's context allows no second tab.
         measure_pages(page, folder, table)
+        measure_without_summaries(page, folder, table)
         if arguments.rounds:
             measure_slowdown(page, folder, arguments.rounds, table)
     return table.exit_code()

@@ -1,6 +1,7 @@
 """``qedflow steer`` on live runs, with real processes."""
 
-from contextlib import closing
+from contextlib import closing, suppress
+from unittest.mock import patch
 
 import pytest
 from faults import BRISK, ENDLESS, answers, await_accepted, await_call, calls, holder
@@ -28,6 +29,16 @@ def state(out, stem):
     return RunView(OutputFolder(out)).problems[stem].state
 
 
+def is_summarised(out):
+    with (
+        patch.object(Journal, "since", side_effect=InterruptedError),
+        patch.object(OutputFolder, "screening", out / "none.db"),  # Any problem may be holding it.
+        suppress(InterruptedError),
+    ):
+        return [it["live"] for it in answer("status", out)["problems"]] == [False, True]
+    return False
+
+
 def await_paused(out, stem):
     wait_for(lambda: state(out, stem).status.stop == "paused" and holder(out, stem) is None, "the pause")
 
@@ -43,6 +54,7 @@ def test_every_verb_takes_effect_once_although_the_run_is_killed_just_after(tmp_
     with Command(tmp_path, *arguments, env=env) as run:
         await_accepted(out, "easy")
         await_call(simulator, "hard")
+        wait_for(lambda: is_summarised(out), "the summaries of a live problem and of one that has ended")
         assert steer("hint", "--problem", "hard", "Try induction.")["running"]
         wait_for(lambda: any(r["task"].startswith("hint1/") for r in calls(simulator, "hard")), "an attempt")
         steer("pause", "--problem", "hard")
