@@ -23,3 +23,12 @@ class ProblemOutcome(StrEnum):
     """The whole problem is settled, if something that nobody could check is true."""
     PARTIAL = "partial"
     NONE = "none"
+
+
+class LeanStatus(StrEnum):
+    """What Lean's kernel has to say of an answer."""
+
+    VERIFIED = "verified"
+    """Against a statement that the user gave or approved."""
+    VERIFIED_UNAPPROVED = "verified_unapproved"
+    """Against a model's statement, which no person has approved."""

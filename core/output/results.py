@@ -10,7 +10,7 @@ from qedflow.core.config.sections import ExportPolicy, RunSettings
 from qedflow.core.frozen import Frozen
 from qedflow.core.gate.findings import REJECTION
 from qedflow.core.gate.ledger import Disposition, Ledger
-from qedflow.core.gate.outcomes import ProblemOutcome
+from qedflow.core.gate.outcomes import LeanStatus, ProblemOutcome
 from qedflow.core.journal.problem_state import ProblemState
 from qedflow.core.journal.records import Phase, Stop
 from qedflow.core.search.drafts import Draft
@@ -45,6 +45,7 @@ class Entry(Frozen):
     own_family_only: bool | None = None
     unchecked_citations: tuple[str, ...] = ()
     human_input: bool = False
+    lean: LeanStatus | None = None
     simulated: bool = False
 
     @model_validator(mode="before")
