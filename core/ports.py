@@ -12,6 +12,7 @@ from qedflow.core.gate.findings import Typeset
 from qedflow.core.gate.sources import Lookup, Paper, PaperText, Reference
 from qedflow.core.journal.database import Journal
 from qedflow.core.journal.records import StepResult
+from qedflow.core.lean.results import LeanFeedback, LeanVerdict
 from qedflow.core.output.results import Entry
 from qedflow.core.scheduling.budget import Spend
 from qedflow.core.scheduling.slots import Claim, Grant
@@ -56,6 +57,16 @@ class Execution(Frozen):
 class Sandbox(Protocol):
     async def run(self, code: str) -> Execution:
         """Run untrusted Python with no network, no secrets and none of the run's files."""
+        ...
+
+
+class Lean(Protocol):
+    """Both run untrusted text in a sandbox, and report faults in their results, not as exceptions."""
+
+    async def feedback(self, source: str) -> LeanFeedback: ...
+
+    async def judge(self, statement: str, proof: str) -> LeanVerdict:
+        """``statement`` is trusted, and has theorems that end in ``sorry``. ``proof`` is a whole file."""
         ...
 
 

@@ -58,6 +58,10 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("optin") and not item.config.getoption("--optin"):
         pytest.skip("opt-in: needs a real model server (see docs/contributing.md)")
+    if item.get_closest_marker("lean") and not shutil.which("lean"):
+        if OUTER_ENVIRONMENT.get("QEDFLOW_TEST_NEEDS_LEAN"):
+            pytest.fail("Lean is not on PATH, and this run may not skip its tests")
+        pytest.skip("Lean is not on PATH (see docs/lean.md)")
 
 
 @pytest.fixture(autouse=True)

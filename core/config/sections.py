@@ -428,6 +428,17 @@ class LatexSettings(Section):
     """Take a worker's reply as a manuscript even if nothing in it marks it as one."""
 
 
+class LeanSettings(Section):
+    project: Path | None = None
+    """A built Lake project whose libraries, such as Mathlib, Lean files may import."""
+    timeout: Duration = 300.0
+    """For one Lean process. Judging a proof takes up to three."""
+    memory_mb: Annotated[int, Field(ge=512)] = 8192
+    """For one Lean process."""
+    processes: PositiveInt = 2
+    """How many Lean processes a run has at once."""
+
+
 class NotifySettings(Section):
     """A run never records these addresses, since they hold secrets."""
 

@@ -19,6 +19,7 @@ from qedflow.core.config.sections import (
     GradeSettings,
     InputSettings,
     LatexSettings,
+    LeanSettings,
     LiteratureSettings,
     NotifySettings,
     OneshotSettings,
@@ -50,6 +51,7 @@ __all__ = [
     "GateSettings",
     "InputSettings",
     "LatexSettings",
+    "LeanSettings",
     "LiteratureSettings",
     "NotifySettings",
     "PopulationSettings",
@@ -102,6 +104,7 @@ class Settings(Section):
     tools: ToolSettings = ToolSettings()
     literature: LiteratureSettings = LiteratureSettings()
     latex: LatexSettings = LatexSettings()
+    lean: LeanSettings = LeanSettings()
     notify: NotifySettings = NotifySettings()
     console: ConsoleSettings = ConsoleSettings()
     prefect: PrefectSettings = PrefectSettings()

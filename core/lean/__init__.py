@@ -1,0 +1,1 @@
+"""Lean statements, and what Lean says of a proof."""

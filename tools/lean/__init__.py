@@ -1,0 +1,1 @@
+"""Running Lean: feedback on a file, and the judge of a proof."""
