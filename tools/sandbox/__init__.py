@@ -1,0 +1,1 @@
+"""The one sandbox for untrusted programs. ``docs/architecture.md`` says how it holds."""
