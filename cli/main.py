@@ -18,7 +18,7 @@ GROUPS = {
     "Set up": ("init", "doctor", "problems", "demo", "rehearse", "simulate"),
     "Prove": ("run", "resume", "steer", "schedule", "serve"),
     "Follow a run and collect its answers": ("ui", "status", "report", "logs", "cost", "export"),
-    "Check a manuscript": ("review", "check", "grade"),
+    "Check a manuscript": ("review", "check", "grade", "lean"),
     "Evaluate and train models": ("compare", "calibrate", "dataset", "bridge"),
     "Use other machines": ("nodes", "aws", "pool"),
 }

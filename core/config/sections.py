@@ -432,7 +432,7 @@ class LeanSettings(Section):
     project: Path | None = None
     """A built Lake project whose libraries, such as Mathlib, Lean files may import."""
     timeout: Duration = 300.0
-    """For one Lean process. Judging a proof takes up to three."""
+    """For one Lean process. Judging a proof takes three, and its statement two."""
     memory_mb: Annotated[int, Field(ge=512)] = 8192
     """For one Lean process."""
     processes: PositiveInt = 2

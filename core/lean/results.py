@@ -83,7 +83,9 @@ class LeanVerdict(Frozen):
     axioms: tuple[str, ...] = ()
     """Those that the proof rests on, where the judge got that far."""
     theorems: tuple[str, ...] = ()
-    """The full names of what the statement asks to be proved."""
+    """The full names of what the statement asks to be proved or filled in."""
+    faults: dict[str, str] = {}
+    """What is wrong with each declaration, by its name, if the proof reached the kernel."""
     answers: tuple[LeanAnswer, ...] = ()
     feedback: LeanFeedback | None = None
     """From compiling the proof, or the statement if that does not compile."""

@@ -17,6 +17,7 @@ from qedflow.serving.client.model_client import ModelClient
 from qedflow.tasks.desk import Desk
 from qedflow.tools.agent.runner import ConfinedAgent
 from qedflow.tools.latex.compiler import PdfLatex
+from qedflow.tools.lean.judge import lean_if_there
 from qedflow.tools.literature.library import Library
 from qedflow.tools.python.sandbox import PythonSandbox, why_unavailable
 
@@ -45,6 +46,7 @@ async def real_desks(
     )
     tools = {
         "sandbox": PythonSandbox(settings.tools) if has_python else None,
+        "lean": lean_if_there(settings.lean, folder.state),
         "literature": library,
         "agent": ConfinedAgent(settings.agent, folder.workspaces),
         "inbox": FolderInbox(folder),
