@@ -29,7 +29,9 @@ class Assignment(Frozen):
 
 class Delivery(Frozen):
     exit_code: int | None
-    """None if it was stopped when its time ran out."""
+    """None if it was stopped at a limit."""
+    limit: str = ""
+    """Such as "was stopped at the memory limit of 64 MB". Empty for the time limit."""
     manuscript: str = ""
     fault: str = ""
     """Why there is no manuscript."""

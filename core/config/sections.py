@@ -324,6 +324,12 @@ class AgentSettings(Section):
     """Let it reach more than the bridge."""
     round_time: Duration = 4 * 3600.0
     """The longest that one start of it lasts."""
+    memory_mb: PositiveInt = 8192
+    """The memory that all its processes may use together."""
+    processes: PositiveInt = 256
+    """How many processes it may have at once."""
+    disk_mb: PositiveInt = 10_240
+    """The disk that its workspace may take."""
 
 
 class GateSettings(Section):

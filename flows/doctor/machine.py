@@ -16,9 +16,9 @@ import psutil
 from qedflow.core.config.settings import LatexSettings, Settings
 from qedflow.core.diagnosis import Diagnosis, failure, ok, warning
 from qedflow.flows.prefect.api import PrefectApi, PrefectRateLimitError, PrefectUnavailableError
-from qedflow.tools import landlock
 from qedflow.tools.latex.compiler import PdfLatex
 from qedflow.tools.latex.installation import INSTALL
+from qedflow.tools.sandbox import landlock, running
 
 MB = 10**6
 LEAST_DISK, AMPLE_DISK = 200 * MB, 2000 * MB
@@ -69,12 +69,18 @@ async def _try_papers_packages(settings: LatexSettings) -> Diagnosis:
 
 
 def try_landlock() -> Diagnosis:
-    if version := landlock.abi_version():
-        return ok("landlock", f"Landlock {version} confines TeX to its own files.")
+    version, why = landlock.abi_version(), running.why_unavailable()
+    if why is None:
+        return ok("landlock", f"Landlock {version} confines TeX, Python, algebra, Lean and agents.")
+    if version:
+        return warning(
+            "landlock", "Landlock confines TeX, but algebra, Lean and agents cannot run here.", why
+        )
     return warning(
         "landlock",
-        "Landlock is not in force. Only TeX's own rules and an audit of what it opened guard your files.",
-        "Use Linux 5.13 or later with Landlock enabled, or a container that holds no secrets.",
+        "Landlock is not in force, so Python, algebra, Lean and agents are off. "
+        "Only TeX's own rules and an audit of what it opened guard your files.",
+        why,
     )
 
 

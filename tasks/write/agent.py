@@ -66,7 +66,7 @@ async def solve_by_agent(desk: Desk, key: str, brief: Brief) -> Written:
                 f"{key}: the agent exited with code {delivery.exit_code} before the model had answered it. "
                 f"Correct [agent], then retry. Its output ends: {delivery.output}"
             )
-        stopped = f"was stopped after {format_duration(seconds)}"
+        stopped = delivery.limit or f"was stopped after {format_duration(seconds)}"
         ending = stopped if delivery.exit_code is None else f"exited with code {delivery.exit_code}"
         ending += f" after a failed call ({refusals[-1]})" if refusals else ""
         return Written(fault=f"the agent {ending}, and {delivery.fault or 'it left the draft unchanged'}")

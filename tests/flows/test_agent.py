@@ -31,10 +31,13 @@ from qedflow.core.journal.database import Journal
 from qedflow.core.journal.records import Attempt, AttemptStart, Stop
 from qedflow.core.scheduling.time_budget import TimeBudget
 from qedflow.flows.run.stops import CANCELLED
-from qedflow.tools.agent.confinement import why_unconfinable
 from qedflow.tools.agent.runner import ConfinedAgent
+from qedflow.tools.sandbox import landlock
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(why_unconfinable()), reason=why_unconfinable() or "")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not landlock.abi_version(), reason="this kernel has no Landlock"),
+]
 
 SMALL_AGENT = [sys.executable, str(Path(__file__).parents[1] / "support" / "small_agent.py")]
 ESCAPING = (
@@ -132,6 +135,25 @@ async def test_links_that_an_agent_leaves_are_neither_read_nor_written_through(t
     assert "without progress" in (await bench.work()).reason
     assert faults(bench) == ["the agent exited with code 0, and its manuscript.tex is not a plain file"] * 3
     assert (secret.read_text(), secret.stat().st_mode & 0o777) == ("Not for the agent.", 0o600)
+
+
+@pytest.mark.parametrize(
+    ("command", "limit", "named"),
+    [
+        ("for n in 1 2 3 4 5 6; do setsid sleep 600 & done; wait", {"processes": 4}, "limit of 4 processes"),
+        (
+            "head -c 200M /dev/zero | tail | sleep 600",
+            {"memory_mb": 64},
+            "memory limit of 64 MB",
+        ),
+        ("truncate -s 700K a ~/b; sleep 600", {"disk_mb": 1}, "disk limit of 1 MB"),
+    ],
+    ids=["processes", "memory", "disk"],
+)
+async def test_an_agent_is_stopped_at_a_limit_which_is_named(tmp_path, simulator, command, limit, named):
+    bench = bench_for(tmp_path, simulator, command, agent=limit, rlcr={"max_rounds": 1})
+    await bench.work()
+    assert named in faults(bench)[0]
 
 
 async def test_an_empty_manuscript_is_no_draft(tmp_path, simulator):

@@ -15,9 +15,9 @@ from pypdf import PdfWriter
 
 from qedflow.core.config.settings import LatexSettings
 from qedflow.core.errors import DiskFullError
-from qedflow.tools import landlock
 from qedflow.tools.latex import sandbox
 from qedflow.tools.latex.compiler import PdfLatex
+from qedflow.tools.sandbox import landlock
 
 pytestmark = pytest.mark.slow
 SECRET = "canarysecret"
@@ -94,7 +94,10 @@ async def test_an_endless_document_is_stopped(body, timeout, kind):
 
 def running_tex(parent):
     with contextlib.suppress(psutil.NoSuchProcess):
-        return next((child for child in parent.children() if child.name() in ("pdflatex", "pdftex")), None)
+        return next(
+            (child for child in parent.children(recursive=True) if child.name() in ("pdflatex", "pdftex")),
+            None,
+        )
 
 
 async def test_tex_sees_no_secret_and_dies_when_cancelled(monkeypatch, tmp_path):

@@ -11,30 +11,17 @@ from pathlib import Path
 
 from qedflow.core.config.settings import AgentSettings
 from qedflow.core.errors import ConfigError
-from qedflow.tools.agent.confinement import why_unconfinable
 from qedflow.tools.latex.installation import find_tex
+from qedflow.tools.sandbox.profile import SYSTEM
+from qedflow.tools.sandbox.running import why_unavailable
 
-_PROGRAM_FOLDERS = ("bin", "sbin", "lib", "lib64", "libexec", "include", "share")
-# Named one by one, since /etc and /proc hold secrets too.
-_SYSTEM = (
-    *(f"{root}/{name}" for root in ("", "/usr", "/usr/local") for name in _PROGRAM_FOLDERS),
-    *(f"/etc/{name}" for name in ("ld.so.cache", "passwd", "group", "nsswitch.conf", "localtime", "fonts")),
-    *(f"/etc/{name}" for name in ("hosts", "resolv.conf", "os-release", "ssl/certs", "ssl/openssl.cnf")),
-    *(
-        "/proc/cpuinfo",
-        "/proc/meminfo",
-        "/sys/devices/system/cpu",
-        "/dev/urandom",
-        "/dev/random",
-        "/nix/store",
-    ),
-)
+_NETWORK_FILES = tuple(f"/etc/{name}" for name in ("hosts", "resolv.conf", "ssl/certs", "ssl/openssl.cnf"))
 
 
 def resolve_agent(settings: AgentSettings) -> AgentSettings:
     """With the preset filled in and the program's full path. Raises ``ConfigError`` if it cannot run here."""
-    if why := why_unconfinable():
-        raise ConfigError(why)
+    if why := why_unavailable():
+        raise ConfigError(f"An agent is never run unconfined. {why}")
     preset = AgentSettings()
     if settings.preset:
         text = (files("qedflow.tools.agent") / f"{settings.preset}.toml").read_text(encoding="utf-8")
@@ -76,7 +63,7 @@ def search_path(agent: AgentSettings) -> str:
 
 def readable(agent: AgentSettings) -> list[str]:
     tex = find_tex()
-    paths = [*_SYSTEM, *agent.read, tex.pdflatex.resolve().parent, *tex.trees]
+    paths = [*SYSTEM, *_NETWORK_FILES, *agent.read, tex.pdflatex.resolve().parent, *tex.trees]
     paths += [word for word in agent.command[1:] if word.startswith("/") and os.path.isfile(word)]  # noqa: PTH113
     for program in (Path(sys.executable), *_programs(agent)):
         paths += _installation(program)

@@ -1,22 +1,23 @@
 """One round of an agent, as a confined process tree."""
 
-import asyncio
-import json
 import re
-import sys
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from qedflow.core.agent import MANUSCRIPT, STATUS, TOKEN_VARIABLE, Assignment, Delivery
 from qedflow.core.config.settings import AgentSettings
-from qedflow.core.errors import InputError
+from qedflow.core.errors import ConfigError, InputError
+from qedflow.core.output.files import naming_full_disk
 from qedflow.tools.agent.launch import readable, resolve_agent, search_path
 from qedflow.tools.agent.workspace import Workspace
 from qedflow.tools.latex.compiler import MAX_BYTES
-from qedflow.tools.processes import loader_path
+from qedflow.tools.sandbox.profile import Profile
+from qedflow.tools.sandbox.running import SandboxError, run
 
-_DEVICES = ("/dev/null", "/dev/zero", "/dev/ptmx")
+_MOST_OUTPUT_BYTES = 2**30
+_MOST_FILES = 200_000
+_THREADS_PER_PROCESS = 16
 _PLACEHOLDER = re.compile(r"\{(url|home|work|context_tokens)\}")
 
 
@@ -35,7 +36,11 @@ class ConfinedAgent:
         space.begin(assignment.round, assignment.task, assignment.files, agent.files)
         space.put_context(assignment.context)
         try:
-            exit_code = await _keep(_job(agent, assignment, space), space, assignment.seconds)
+            with naming_full_disk(space.root):
+                profile, task = _profile(agent, assignment, space), assignment.task.encode()
+                done = await run(profile, agent.command, space.work, stdin=task, log=space.output)
+        except SandboxError as error:
+            raise ConfigError(f"The agent's sandbox failed: {error}. Correct [agent], then retry.") from None
         finally:
             space.restore_access()
         left = {"output": space.last_output()}
@@ -45,7 +50,12 @@ class ConfinedAgent:
             left["manuscript"] = space.read(MANUSCRIPT, MAX_BYTES)
         except InputError as error:
             left["fault"] = str(error).rstrip(".")
-        return Delivery(exit_code=exit_code, **left)
+        if limit := done.limit_met:
+            with naming_full_disk(space.output), space.output.open("a") as log:
+                print(f"\n{limit}", file=log)
+            words = limit.words.removeprefix(f"{profile.name} ").partition(".")[0]
+            return Delivery(exit_code=None, limit="" if limit.kind == "time" else words, **left)
+        return Delivery(exit_code=done.exit_code if done.exit_code >= 0 else 128 - done.exit_code, **left)
 
 
 def _filled_in(agent: AgentSettings, assignment: Assignment, space: Workspace) -> AgentSettings:
@@ -68,45 +78,34 @@ def _filled_in(agent: AgentSettings, assignment: Assignment, space: Workspace) -
     )
 
 
-def _job(agent: AgentSettings, assignment: Assignment, space: Workspace) -> dict[str, object]:
+def _profile(agent: AgentSettings, assignment: Assignment, space: Workspace) -> Profile:
     token = assignment.token.get_secret_value()
     environment = {
         "PATH": search_path(agent),
         "HOME": str(space.home),
         "TMPDIR": str(space.temporary),
-        "LANG": "C.UTF-8",
+        "GIT_CONFIG_NOSYSTEM": "1",  # Git stops at a configuration that it may not read.
         "DO_NOT_TRACK": "1",
         "OPENAI_BASE_URL": assignment.url,
         "OPENAI_API_KEY": token,
         TOKEN_VARIABLE: token,
-        **loader_path(),
     }
-    return {
-        "command": agent.command,
-        "env": environment | agent.env,
-        "cwd": str(space.work),
-        "stdin": str(space.task),
-        "read": [*readable(agent), str(space.task)],
-        "write": [*map(str, (space.work, space.home, space.temporary, space.output)), *_DEVICES],
-        "ports": None if agent.network else [urlsplit(assignment.url).port],
-    }
-
-
-async def _keep(job: dict[str, object], space: Workspace, seconds: float) -> int | None:
-    with space.output.open("ab") as output:
-        keeper = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "qedflow.tools.agent.keeper"),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,  # It must outlive a kill of our process group, to end the agent's.
-        )
-    assert keeper.stdin is not None
-    try:
-        keeper.stdin.write(json.dumps(job).encode() + b"\n")
-        return await asyncio.wait_for(keeper.wait(), seconds)
-    except TimeoutError:
-        return None
-    finally:
-        keeper.stdin.close()
-        await keeper.wait()
+    bridge = urlsplit(assignment.url)
+    return Profile(
+        name="The agent",
+        read=(*readable(agent), space.task),
+        write=(space.home, space.temporary, "/dev/ptmx"),
+        variables=environment | agent.env,
+        seconds=assignment.seconds,
+        memory_mb=agent.memory_mb,
+        processes=agent.processes,
+        threads=max(1024, _THREADS_PER_PROCESS * agent.processes),
+        output_bytes=_MOST_OUTPUT_BYTES,
+        disk_mb=agent.disk_mb,
+        files=_MOST_FILES,
+        merge_errors=True,
+        run_written=True,
+        niceness=0,
+        connect=(bridge.hostname or "", bridge.port or 0),
+        network=agent.network,
+    )

@@ -1,27 +1,24 @@
 """pdflatex or BibTeX on untrusted text: no secrets, no programs, no files but its own, and limits."""
 
-import asyncio
-import contextlib
+import errno
 import math
 import os
 import re
-import resource
 import shutil
 import signal
 from dataclasses import dataclass
 from pathlib import Path
 
 from qedflow.core.errors import ConfigError
-from qedflow.tools import landlock
 from qedflow.tools.latex.installation import Installation
-from qedflow.tools.processes import loader_path, supervise
+from qedflow.tools.sandbox.profile import Profile
+from qedflow.tools.sandbox.running import Finished, SandboxError, run
 
 JOB = "manuscript"
 MAX_OUTPUT_BYTES = 32 * 2**20
 _MAX_FILES = 200
-_MAX_MEMORY_BYTES = 2**30
-_POLL_SECONDS = 0.2
-_LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/etc/ld.so.cache", "/nix/store")
+_MEMORY_MB = 1024
+_LIBRARY_MISSING = 127
 _FONTS = Path("/usr/share/fonts")  # Distributions link some of TeX's fonts to here.
 _ENVIRONMENT = {
     "openin_any": "p",
@@ -52,7 +49,7 @@ class ForeignFileError(Exception):
 
 @dataclass(frozen=True)
 class TexFolder:
-    """A temporary folder. TeX is confined to ``job``, and its trace is kept out of its reach."""
+    """A temporary folder. TeX is confined to ``job``."""
 
     root: Path
     given_files: int = 0
@@ -63,10 +60,6 @@ class TexFolder:
     def job(self) -> Path:
         return self.root / "job"
 
-    @property
-    def trace(self) -> Path:
-        return self.root / "trace"
-
     def file(self, suffix: str) -> Path:
         return self.job / f"{JOB}.{suffix}"
 
@@ -74,14 +67,15 @@ class TexFolder:
         return self.file(suffix).read_bytes() if self.file(suffix).exists() else b""
 
 
-async def run_pass(
-    tex: Installation, space: TexFolder, prelude: str, *, draft: bool, seconds: float, searches: bool = False
-) -> int:
+async def run_pass(tex: Installation, space: TexFolder, prelude: str, *, draft: bool, seconds: float) -> int:
     """Run ``prelude`` and then the manuscript, and give the exit code. Cancelling this kills TeX."""
+    return (await _run(tex, space, _pass(tex, prelude, draft=draft), seconds)).exit_code
+
+
+def _pass(tex: Installation, prelude: str, *, draft: bool) -> list[str]:
     options = ["-no-shell-escape", "-interaction=batchmode", "-file-line-error", "-recorder"]
     options += ["-no-parse-first-line", f"-jobname={JOB}", *(["-draftmode"] if draft else [])]
-    arguments = [str(tex.pdflatex), *options, rf"{prelude}\csname @@input\endcsname {JOB}.tex"]
-    return await run_program(tex, space, arguments, seconds, searches=searches)
+    return [str(tex.pdflatex), *options, rf"{prelude}\csname @@input\endcsname {JOB}.tex"]
 
 
 async def run_bibtex(tex: Installation, space: TexFolder, seconds: float) -> None:
@@ -89,57 +83,54 @@ async def run_bibtex(tex: Installation, space: TexFolder, seconds: float) -> Non
     beside = shutil.which("bibtex", path=tex.pdflatex.parent) or shutil.which("bibtex")
     if beside is None:
         raise ConfigError(f"bibtex is not beside {tex.pdflatex}. Install it, or give the paper's .bbl file.")
-    await run_program(tex, space, [beside, "-terse", JOB], seconds)
+    await _run(tex, space, [beside, "-terse", JOB], seconds)
 
 
-async def run_program(
+async def _run(
     tex: Installation, space: TexFolder, arguments: list[str], seconds: float, *, searches: bool = False
-) -> int:
-    """With ``searches``, the trace also lists the files that were looked for."""
-    environment = _ENVIRONMENT | ({"KPATHSEA_DEBUG": "36"} if searches else {})
-    program = Path(arguments[0]).resolve()
-    command = landlock.confined(
-        arguments,
-        read=map(str, (program, program.parent.parent / "lib", *tex.trees, _FONTS, *_LIBRARIES)),
-        write=[str(space.job)],
-        limits={
-            resource.RLIMIT_CPU: math.ceil(seconds) + 1,
-            resource.RLIMIT_AS: _MAX_MEMORY_BYTES,
-            resource.RLIMIT_FSIZE: MAX_OUTPUT_BYTES + space.given_bytes,
-            resource.RLIMIT_CORE: 0,
-        },
+) -> Finished:
+    """Its ``errors`` trace the files that it opened, and with ``searches`` those that it looked for."""
+    variables = _ENVIRONMENT | {"PATH": str(tex.pdflatex.parent)}
+    profile = Profile(
+        name="TeX",
+        read=(Path(arguments[0]).resolve().parent.parent / "lib", *tex.trees, _FONTS),
+        variables=variables | ({"KPATHSEA_DEBUG": "36"} if searches else {}),
+        seconds=seconds,
+        memory_mb=_MEMORY_MB,
+        threads=1,
+        output_bytes=MAX_OUTPUT_BYTES,
+        # A figure is there twice: as it was given, and in the PDF.
+        disk_mb=math.ceil((MAX_OUTPUT_BYTES + 2 * space.given_bytes) / 2**20),
+        files=_MAX_FILES + space.given_files,
+        niceness=0,
+        fallback=True,
     )
-    with space.trace.open("wb") as trace:
-        process = await asyncio.create_subprocess_exec(
-            *command,
-            cwd=space.job,
-            env=environment | {"PATH": str(tex.pdflatex.parent), "HOME": str(space.job)} | loader_path(),
-            stdin=asyncio.subprocess.DEVNULL,
-            stdout=asyncio.subprocess.DEVNULL,
-            stderr=trace,
-            # Ctrl-C in the terminal must not look like a fault in the manuscript. Not a new session, since
-            # Linux would give that as much of the processor as the whole run.
-            process_group=0,
-        )
-    await supervise(process, lambda: _limit_output(space), every=_POLL_SECONDS)
-    if process.returncode in (landlock.LAUNCH_FAILED, 127):
-        cause = space.trace.read_text(errors="replace")[-500:].strip()
+    try:
+        done = await run(profile, arguments, space.job)
+    except SandboxError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise ConfigError(f"TeX's sandbox failed: {error}. Reinstall TeX Live.") from None
+    if done.exit_code == _LIBRARY_MISSING:
+        cause = done.errors[-500:].decode(errors="replace").strip()
         raise ConfigError(f"{arguments[0]} could not be started in its sandbox: {cause}. Reinstall TeX Live.")
-    _audit(tex, space)
-    return await process.wait()
+    if done.limit_met:
+        raise TimeoutError if done.limit_met.kind == "time" else TooMuchOutputError
+    _audit(tex, space, done.errors)
+    return done
 
 
 async def pass_with_drawn_fonts(tex: Installation, space: TexFolder, prelude: str, seconds: float) -> int:
     """Repeat a pass that aborted. A traced pdflatex aborts on a missing font, and only the trace names it."""
     for _ in range(_MOST_FONTS):
-        status = await run_pass(tex, space, prelude, draft=False, seconds=seconds, searches=True)
-        if status != -signal.SIGABRT:
+        done = await _run(tex, space, _pass(tex, prelude, draft=False), seconds, searches=True)
+        if done.exit_code != -signal.SIGABRT:
             break
-        sought = _SOUGHT.findall(space.trace.read_text(errors="replace"))
+        sought = _SOUGHT.findall(done.errors.decode(errors="replace"))
         missing = [(name, dpi) for name, dpi in sought if not (space.job / f"{name}.{dpi}pk").exists()]
         if not missing or not await _draw(tex, space, *missing[0], seconds):
             break
-    return status
+    return done.exit_code
 
 
 async def _draw(tex: Installation, space: TexFolder, name: str, resolution: str, seconds: float) -> bool:
@@ -151,28 +142,18 @@ async def _draw(tex: Installation, space: TexFolder, name: str, resolution: str,
     own = TexFolder(space.root / font)
     own.job.mkdir(parents=True, exist_ok=True)
     program = rf"\mode:=ljfour; mag:={resolution}/{_BASE_RESOLUTION}; batchmode; input {name}"
-    await run_program(tex, own, [str(metafont), "-progname=mf", program], seconds)
-    await run_program(tex, own, [str(packer), f"./{font}gf", f"{font}pk"], seconds)
+    await _run(tex, own, [str(metafont), "-progname=mf", program], seconds)
+    await _run(tex, own, [str(packer), f"./{font}gf", f"{font}pk"], seconds)
     drawn = own.job / f"{font}pk"
     if drawn.exists():
         shutil.copyfile(drawn, space.job / drawn.name)
     return drawn.exists()
 
 
-def _limit_output(space: TexFolder) -> None:
-    sizes = [space.trace.stat().st_size]
-    for path in space.job.iterdir():
-        with contextlib.suppress(FileNotFoundError):  # TeX renames its recorder file.
-            sizes.append(path.stat().st_size)
-    # A figure is there twice: as it was given, and in the PDF.
-    if sum(sizes) >= MAX_OUTPUT_BYTES + 2 * space.given_bytes or len(sizes) > _MAX_FILES + space.given_files:
-        raise TooMuchOutputError
-
-
-def _audit(tex: Installation, space: TexFolder) -> None:
+def _audit(tex: Installation, space: TexFolder, trace: bytes) -> None:
     """The guard that works without Landlock: look at what TeX opened, after the fact."""
     allowed = tuple(f"{folder}/" for folder in (space.job, *tex.trees, _FONTS))
-    for name in {*_OPENED.findall(space.trace.read_bytes()), *_RECORDED.findall(space.read("fls"))}:
+    for name in {*_OPENED.findall(trace), *_RECORDED.findall(space.read("fls"))}:
         path = os.path.normpath(space.job / os.fsdecode(name.replace(b"\0", b"")))
         if not f"{path}/".startswith(allowed) and not f"{os.path.realpath(path)}/".startswith(allowed):
             raise ForeignFileError

@@ -17,7 +17,6 @@ from qedflow.core.projects.archives import DAMAGE, members
 from qedflow.core.projects.folder import Project
 from qedflow.core.projects.inclusion import Inclusion, LimitError
 from qedflow.core.text import decode
-from qedflow.tools.processes import kill
 
 PDF_SECONDS = 120
 LARGEST_UNPACKED = 100_000_000
@@ -63,7 +62,9 @@ async def pdf_text(data: bytes, pages: int = 100_000) -> str:
     except TimeoutError:
         raise ValueError(f"its PDF took more than {PDF_SECONDS} s to read") from None
     finally:
-        await kill(process)
+        with suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
     if process.returncode != 0:
         raise ValueError("its PDF is damaged, encrypted or too large")
     # Ligatures become letters, or no quotation of "finite" would be found.

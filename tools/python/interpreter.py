@@ -1,4 +1,4 @@
-"""The script that confines its own process, and only then reads a model's code from stdin and runs it.
+"""The script that reads a model's code from stdin and runs it, inside the sandbox.
 
 Its arguments are the folders of the packages that the code may import. Import only the standard library.
 """
@@ -10,70 +10,27 @@ import linecache
 import os
 import sys
 import traceback
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
+from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
-
-if __name__ != "__main__":
-    from qedflow.tools import landlock, seccomp
-    from qedflow.tools.python import system_calls
-else:
-    # The script has no site-packages, so it takes its neighbours by path.
-    sys.path += [str(Path(__file__).parent), str(Path(__file__).parents[1])]
-    landlock, seccomp = __import__("landlock"), __import__("seccomp")
-    system_calls = __import__("system_calls")
-    del sys.path[-2:]
 
 RAISED, OUT_OF_MEMORY = 121, 122
 """Exit codes."""
 
 _SOURCE = "<code>"
 _FRAMES = 6
-_NICENESS = 10
-_REFUSED = (
-    "The sandbox has no network, subprocesses or threads. It can create files in its own folder, "
-    "but cannot remove them, make folders or open other files."
-)
+_REFUSED = "The sandbox has no network, subprocesses or threads, and no files beyond its own folder."
 
 
 class _Packages:
     """Finds the permitted packages, though the folder that holds them cannot be listed."""
 
     def __init__(self, folders: list[Path]) -> None:
-        self._specs = {path.name: PathFinder.find_spec(path.name, [str(path.parent)]) for path in folders}
+        self._specs = {it.name: spec_from_file_location(it.name, it / "__init__.py") for it in folders}
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         return self._specs.get(name)
-
-
-def _readable(packages: list[Path]) -> list[str]:
-    """Python's own files, one by one where their folder could hold anything else."""
-    paths = [*packages, Path("/etc/ld.so.cache"), Path("/dev/urandom")]
-    for folder in filter(Path.is_dir, map(Path, sys.path)):
-        paths += [path for path in folder.iterdir() if not path.name.endswith("-packages")]
-    # Wheels keep their shared libraries beside the package, and the system keeps its own beside libc.
-    libraries = {Path(sys.base_prefix, "lib")}
-    libraries.update(path for package in packages for path in package.parent.glob(f"*{package.name}.libs"))
-    with contextlib.suppress(OSError):
-        mapped = Path("/proc/self/maps").read_text().splitlines()
-        libraries.update(Path(line.split(maxsplit=5)[-1]).parent for line in mapped if ".so." in line)
-    shared = [
-        entry.path
-        for folder in filter(Path.is_dir, libraries)
-        for entry in os.scandir(folder)
-        if entry.name.startswith("lib") and ".so" in entry.name and entry.is_file()
-    ]
-    return [*map(str, paths), *shared]
-
-
-def _confine(packages: list[Path]) -> None:
-    sys.meta_path.append(_Packages(packages))
-    os.nice(_NICENESS)
-    with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")  # Short of memory, lose this before the run.
-    landlock.restrict(_readable(packages), [".", os.devnull], listed=filter(os.path.isdir, sys.path))
-    landlock.drop_capabilities()
-    seccomp.allow_only(system_calls.ALLOWED, system_calls.conditions(os.getpid()))
 
 
 def _execute(source: str) -> None:
@@ -103,11 +60,7 @@ def _explain(error: BaseException) -> str:
 
 
 def _main() -> int:
-    try:
-        _confine([Path(folder) for folder in sys.argv[1:]])
-    except (OSError, ValueError) as error:
-        sys.stderr.write(f"The sandbox could not be set up, so the code was not run: {error}\n")
-        return landlock.LAUNCH_FAILED
+    sys.meta_path.append(_Packages([Path(folder) for folder in sys.argv[1:]]))
     del sys.argv[1:]
     sys.path.append(str(Path.cwd()))
     try:

@@ -14,6 +14,7 @@ import time
 
 from qedflow.tools.sandbox.confinement import confine
 from qedflow.tools.sandbox.job import Job
+from qedflow.tools.sandbox.landlock import SCOPES_SIGNALS
 from qedflow.tools.sandbox.output import Output
 from qedflow.tools.sandbox.tree import Tree
 from qedflow.tools.sandbox.usage import Usage
@@ -25,11 +26,11 @@ _CALLER = 0
 def main() -> None:
     job = Job(marshal.loads(sys.stdin.buffer.read(int.from_bytes(sys.stdin.buffer.read(4)))))
     try:
-        report, failed = marshal.dumps(_keep(job)), False
+        report = marshal.dumps(_keep(job))
     except OSError as error:
-        report, failed = str(error).encode(errors="replace"), True
+        report = marshal.dumps({"errno": error.errno, "cause": error.strerror or str(error)})
     os.write(1, report)
-    os._exit(failed)
+    os._exit(0)
 
 
 def _keep(job: Job) -> tuple[int | None, str | None]:
@@ -52,7 +53,8 @@ def _keep(job: Job) -> tuple[int | None, str | None]:
     for outlet in output.outlets:
         while output.copy(outlet):
             pass
-    return tree.exit_code, limit or ("output" if output.too_much else usage.limit_met({}, last=True))
+    at_end = usage.limit_met({}, last=True)
+    return tree.exit_code, limit or ("output" if output.too_much else at_end)
 
 
 def _become_program(job: Job, keeper: int, channel: _socket.socket, output: Output) -> None:
@@ -66,7 +68,7 @@ def _become_program(job: Job, keeper: int, channel: _socket.socket, output: Outp
             os.close(stream)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
-        if not job.alone:
+        if not job.alone and job.landlock < SCOPES_SIGNALS:
             os.setsid()
         os.chdir(job.folder)
         if (listener := confine(job, keeper)) is not None:

@@ -166,7 +166,11 @@ async def _keep(job: dict[str, Any]) -> tuple[int, LimitKind | None]:
     if keeper.returncode:
         cause = report.decode(errors="replace").strip()[-500:]
         raise SandboxError(cause or f"the sandbox's keeper ended with exit code {keeper.returncode}")
-    result: tuple[int, LimitKind | None] = marshal.loads(report)
+    result: tuple[int, LimitKind | None] | dict[str, Any] = marshal.loads(report)
+    if isinstance(result, dict):
+        error = SandboxError(result["cause"])
+        error.errno = result["errno"]
+        raise error
     return result
 
 

@@ -10,6 +10,7 @@ from qedflow.tools.sandbox.kernel import process_fields
 _UNKNOWN = 2**62
 _GONE = (FileNotFoundError, NotADirectoryError, ProcessLookupError)
 _PAUSE_PER_SECOND_OF_COUNTING = 20
+_DEEPEST, _LONGEST_PATH = 100, 2000
 
 
 class Usage:
@@ -20,7 +21,7 @@ class Usage:
         self._folders = [
             path for path in job.write if not any(path.startswith(f"{other}/") for other in job.write)
         ]
-        size, files = self._in_folders(unlock=True)
+        size, files = self._in_folders(mend=True)
         self._most_bytes = max(job.disk_mb * 2**20, size if size < _UNKNOWN else 0)
         self._most_files = max(job.files, files)
         self._next_disk_count = 0.0
@@ -34,7 +35,7 @@ class Usage:
         self._was_over_memory = over
         if last or time.monotonic() >= self._next_disk_count:
             began = time.process_time()
-            size, files = self._in_folders()
+            size, files = self._in_folders(mend=last)
             if size + self._in_removed_files(tasks) > self._most_bytes or files > self._most_files:
                 return "disk"
             pause = (time.process_time() - began) * _PAUSE_PER_SECOND_OF_COUNTING
@@ -60,7 +61,7 @@ class Usage:
         except PermissionError:
             return True
 
-    def _in_folders(self, *, unlock: bool = False) -> tuple[int, int]:
+    def _in_folders(self, *, mend: bool = False) -> tuple[int, int]:
         """Bytes and files. A folder that cannot be listed could hold any amount."""
         size = files = 0
         waiting = list(self._folders)
@@ -75,14 +76,33 @@ class Usage:
                         files += 1
                         size += _bytes(found)
                         if stat.S_ISDIR(found.st_mode):
-                            if unlock and ~found.st_mode & stat.S_IRWXU:
-                                os.chmod(entry.path, found.st_mode | stat.S_IRWXU)
-                            waiting.append(entry.path)
+                            waiting.append(self._mended(entry.path, found) if mend else entry.path)
             except _GONE:
                 continue
             except OSError:
                 size = _UNKNOWN
         return size, files
+
+    def _mended(self, folder: str, found: os.stat_result) -> str:
+        """Unlock it, and move it up if it is too deep, or the caller could not copy or remove it."""
+        too_deep = folder.count("/") > _DEEPEST or len(os.fsencode(folder)) > _LONGEST_PATH
+        if not (too_deep or ~found.st_mode & stat.S_IRWXU):
+            return folder
+        # By descriptor, since another program in the same folder could put a link in its place.
+        handle = os.open(folder, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            held = f"/proc/self/fd/{handle}"
+            if not self._job.may_write(os.readlink(held)):
+                return folder
+            os.chmod(held, os.fstat(handle).st_mode | stat.S_IRWXU)
+            if not too_deep:
+                return folder
+            root = next(root for root in self._folders if folder.startswith(f"{root}/"))
+            moved = f"{root}/too-deep-{os.urandom(4).hex()}"
+            os.rename(f"{held}/../{os.path.basename(folder)}", moved)
+            return moved
+        finally:
+            os.close(handle)
 
     def _in_removed_files(self, tasks: dict[int, int]) -> int:
         """A file with no name takes disk for as long as it is open."""
