@@ -18,7 +18,28 @@ RUN apt-get update \
     && xargs -d '\n' -a /tmp/fonts rm -f && rm /tmp/fonts && mktexlsr \
     && rm -rf /var/lib/apt/lists/*
 
-ENV PATH=/opt/qedflow/bin:$PATH
+# The small algebra systems. z3 comes with the Python packages. SAGE=1 adds Sage, a 430 MB download.
+ARG SAGE=0
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && if [ "$SAGE" = 1 ]; then set -- sagemath; else set --; fi \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        pari-gp gap-core gap-smallgrp gap-transgrp gap-primgrp \
+        singular-ui singular-modules singular-data nauty zstd "$@" \
+    && rm -rf /var/lib/apt/lists/*
+
+# LEAN=4.33.0 adds that release of Lean, without Mathlib. LEAN_RELEASES may name a mirror.
+ARG LEAN=""
+ARG LEAN_RELEASES=https://github.com/leanprover/lean4/releases/download
+RUN if [ -n "$LEAN" ]; then \
+        if [ "$(uname -m)" = aarch64 ]; then platform=linux_aarch64; else platform=linux; fi \
+        && python3 -c 'import sys, urllib.request; urllib.request.urlretrieve(*sys.argv[1:])' \
+            "$LEAN_RELEASES/v$LEAN/lean-$LEAN-$platform.tar.zst" /tmp/lean.tar.zst \
+        && mkdir /opt/lean && tar --zstd --no-same-owner --strip-components 1 -xf /tmp/lean.tar.zst -C /opt/lean \
+        && rm /tmp/lean.tar.zst && /opt/lean/bin/lean --version; \
+    fi
+
+ENV PATH=/opt/qedflow/bin:$PATH:/opt/lean/bin
 COPY pyproject.toml constraints.txt /usr/src/qedflow/
 WORKDIR /usr/src/qedflow
 # psycopg is the extra "pool", so that the same image can serve a work pool.

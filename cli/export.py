@@ -20,7 +20,8 @@ def export(
         typer.Option(metavar="P", help="The least that counts as an answer: accepted, partial or draft."),
     ] = None,
     to: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Also copy each answer's .tex and .pdf there.")
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Also copy each answer's .tex, .pdf and scripts there."),
     ] = None,
     json: Json = False,
 ) -> None:
@@ -132,6 +133,8 @@ def _copy_answers(view: "RunView", to: Path) -> list[str]:
     """Only bytes that ``results.json`` vouches for are copied."""
     import hashlib
 
+    from qedflow.core.output.store import write_scripts
+
     hashes = {entry.id: entry.sha256 for entry in view.folder.read_results().problems}
     failures, files = [], view.folder.files_in(to)
     for problem in view.problems.values():
@@ -151,6 +154,7 @@ def _copy_answers(view: "RunView", to: Path) -> list[str]:
                     files.remove(path)
                 else:
                     files.write(path, data)
+            write_scripts(files, to / view.folder.scripts(problem.stem).name, answer.decode(errors="replace"))
         except (DiskFullError, OSError) as error:
             failures.append(f"{problem.id} was not copied: {error}")
     return failures

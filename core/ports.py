@@ -1,6 +1,6 @@
 """The outside world, as the rest of qedflow sees it. ``flows`` wires in the implementations."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol, TypeVar
 
@@ -45,6 +45,17 @@ class Compiler(Protocol):
         ...
 
 
+class Job(Frozen):
+    """How a model's code is to be run."""
+
+    files: Mapping[str, bytes] = {}
+    """All that its folder holds at the start, by relative path."""
+    seconds: float | None = None
+    """By default, ``tools.timeout``."""
+    long: bool = False
+    """It waits its turn among the long jobs, so that it never holds up a short one."""
+
+
 class Execution(Frozen):
     """What running a model's code gave."""
 
@@ -52,11 +63,28 @@ class Execution(Frozen):
     """Standard output and error together, cut to the limit."""
     fault: str = ""
     """Why it did not end normally, in words for the model: an exit code, or the limit that it met."""
+    undecided: bool = False
+    """The fault is this machine's, such as a limit or a missing library, and not an error in the code."""
+    files: Mapping[str, bytes] | None = None
+    """What its folder held at the end. None if it never started."""
+    dropped: tuple[str, ...] = ()
+    """The names in its folder that are not among those files."""
 
 
 class Sandbox(Protocol):
-    async def run(self, code: str) -> Execution:
+    async def run(self, code: str, job: Job) -> Execution:
         """Run untrusted Python with no network, no secrets and none of the run's files."""
+        ...
+
+
+class Algebra(Protocol):
+    @property
+    def systems(self) -> Mapping[str, str]:
+        """By name, one line that tells a model how to use each system that is here."""
+        ...
+
+    async def run(self, system: str, code: str, job: Job) -> Execution:
+        """As ``Sandbox.run``. An error in the code always gives a fault."""
         ...
 
 

@@ -20,7 +20,7 @@ _TAGS = (
     "|clauses?|quote|asks|task|stance|claim|original|references|results?|statement|source|paper|passage"
     "|approach|lemma|outline|notebook|proof|rival|solution|correctness|exposition|attribution"
     "|repair|reading|correction|assumption|hardest|topic|work|flaw"
-    "|context|note|granted|premise|figures|replacement|recollection|advice"
+    "|context|note|granted|premise|figures|replacement|recollection|advice|script"
 )
 _DELIMITER = re.compile(rf"<(?=\s*(?:/\s*)?(?:{_TAGS})(?:\s*>|\s+\w+\s*=))", re.IGNORECASE)
 VERDICT_LINE = re.compile(r"^[#*_ \t]{0,12}(?:final |overall )?verdict[*_ \t]{0,6}(?::|$)", re.I | re.M)

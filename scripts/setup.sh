@@ -65,6 +65,19 @@ need_tex() {
         "($(command -v pdflatex)), add the files to it with tlmgr, or take it off PATH."
 }
 
+ALGEBRA_PACKAGES="pari-gp gap-core gap-smallgrp gap-transgrp gap-primgrp singular-ui singular-modules
+    singular-data nauty"
+
+# They run only in the sandbox, which needs Linux. Without them, models are offered fewer tools.
+need_algebra() {
+    [ "$(uname -s)" = Linux ] || return 0
+    if have gp && have gap && have Singular && { have nauty-geng || have geng; }; then
+        if [ "$(command -v gap)" != /usr/bin/gap ] || ! have dpkg || [ -d /usr/share/gap/pkg/SmallGrp ]; then return 0; fi
+    fi
+    (install_system "PARI/GP, GAP, Singular and nauty" "$ALGEBRA_PACKAGES" "pari singular nauty") ||
+        say "going on without the algebra systems"
+}
+
 need_test_programs() {
     have pdftotext || install_system Poppler poppler-utils poppler
     if have chromium || have chromium-browser || have google-chrome || [ -d /Applications/Chromium.app ]; then

@@ -30,6 +30,7 @@ ROLES: dict[str, Callable[[Options, SimulatedCall, random.Random], Labelled]] = 
     "scope": readers.scope,
     "claim": readers.claim,
     "sanity": readers.sanity,
+    "computation": readers.sanity,
     "citations": readers.citations,
     "source": readers.source,
     "recall": readers.recall,

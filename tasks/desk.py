@@ -17,7 +17,7 @@ from qedflow.core.journal.database import Journal
 from qedflow.core.journal.problem_state import ProblemState
 from qedflow.core.journal.recorder import Recorder
 from qedflow.core.journal.records import StepResult
-from qedflow.core.ports import Agent, Compiler, Executor, Inbox, Lean, Literature, S, Sandbox, Store
+from qedflow.core.ports import Agent, Algebra, Compiler, Executor, Inbox, Lean, Literature, S, Sandbox, Store
 from qedflow.core.problems.problem import Problem
 from qedflow.core.scheduling.time_budget import TimeBudget
 from qedflow.prompts.library import Prompts
@@ -60,6 +60,7 @@ class Desk:
     executor: Executor = field(default_factory=PlainExecutor)
     sandbox: Sandbox | None = None
     lean: Lean | None = None
+    algebra: Algebra | None = None
     literature: Literature | None = None
     screenings: Screener = unscreened
     agent: Agent | None = None

@@ -9,9 +9,11 @@ from qedflow.core.errors import ConfigError, DiskFullError, FolderBusyError
 from qedflow.core.frozen import sha256
 from qedflow.core.gate.findings import Typeset
 from qedflow.core.gate.outcomes import ProblemOutcome
+from qedflow.core.gate.scripts import shipped_files
 from qedflow.core.journal.problem_state import ProblemState
 from qedflow.core.journal.records import StepResult
 from qedflow.core.output.blank import blank_pdf, blank_tex
+from qedflow.core.output.folder import SCRIPTS
 from qedflow.core.output.results import Answer, Entry, explain, shipping_order
 from qedflow.core.ports import Compiler, Store
 from qedflow.core.problems.problem import Problem
@@ -126,6 +128,7 @@ class Exporter:
             **said | {"unchecked": (*said.get("unchecked", ()), *unseen)},
             id=self.problem.id,
             file=f"{self.problem.stem}.tex",
+            scripts=tuple(f"{self.problem.stem}{SCRIPTS}/{name}" for name in shipped_files(tex)),
             state=self.state.phase,
             answer=answer,
             outcome=self.state.outcome_of(self.state.drafts[sha256(tex)]) if passed else ProblemOutcome.NONE,

@@ -4,7 +4,7 @@ import asyncio
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from pydantic import JsonValue
 
@@ -17,7 +17,9 @@ from qedflow.core.errors import LiteratureUnavailableError
 from qedflow.core.gate.sources import PaperText
 from qedflow.core.ports import Literature
 from qedflow.prompts.library import quoted
+from qedflow.tasks.computing import PYTHON, algebra_tools, compute
 from qedflow.tasks.desk import Desk
+from qedflow.tasks.workspace import Change, Workspace
 
 _MOST_HITS = 30
 
@@ -27,13 +29,6 @@ def _spec(name: str, description: str, required: str, /, **properties: JsonValue
     return ToolSpec(name=name, description=description, parameters=parameters)
 
 
-PYTHON = _spec(
-    "python",
-    "Run a Python script, with only the standard library, sympy, mpmath and flint, and get what it prints. "
-    "Each run starts afresh, with no network and limited time and memory.",
-    "code",
-    code={"type": "string"},
-)
 SEARCH = _spec(
     "search_literature",
     "Search for papers by a few words of title, subject or author. Gives ids for read_paper.",
@@ -75,22 +70,36 @@ class _BadCallError(Exception):
     pass
 
 
-def offered(settings: Settings, endpoint: str, *, python: bool, literature: bool) -> tuple[ToolSpec, ...]:
+def offered(
+    settings: Settings, endpoint: str, *, python: bool, literature: bool, algebra: Sequence[ToolSpec] = ()
+) -> tuple[ToolSpec, ...]:
     """The same for every role: tools open the prompt, so another set would lose the whole cached prefix."""
     if not settings.endpoints[endpoint].tools:
         return ()
     has_sources = not settings.run.offline or settings.literature.papers is not None
     reading = settings.tools.literature and literature and has_sources
     computing = settings.tools.python and python
-    return (*([PYTHON] if computing else []), *([SEARCH, READ] if reading else []))
+    return (*([PYTHON] if computing else []), *algebra, *([SEARCH, READ] if reading else []))
 
 
-async def use(desk: Desk, call: ToolCall, request: Request) -> str:
+async def use(desk: Desk, call: ToolCall, request: Request, workspace: Workspace) -> tuple[str, Change]:
+    """The result, and what becomes of the conversation's files."""
+    change = Change(workspace.listing)
     try:
-        result = await _dispatch(desk, call, request)
+        names = [tool.name for tool in request.tools]
+        if call.name not in names:
+            raise _BadCallError(
+                f"there is no tool {call.name[:80]!r}. You have: {', '.join(names) or 'none'}."
+            )
+        if any(call.name == tool.name for tool in (PYTHON, *algebra_tools(desk))):
+            arguments = _arguments(call)
+            long = str(arguments.get("long")).lower() == "true"
+            result, change = await compute(desk, call.name, _text(arguments, "code"), long, workspace)
+        else:
+            result = await _dispatch(desk, call, request)
     except (_BadCallError, LiteratureUnavailableError) as error:
         result = f"Error: {error}"
-    return quoted(result.encode(errors="replace").decode())
+    return quoted(result.encode(errors="replace").decode()), change
 
 
 def paper_read(call: ToolCall, result: str) -> str | None:
@@ -99,23 +108,21 @@ def paper_read(call: ToolCall, result: str) -> str | None:
     return _text(json.loads(call.arguments, strict=False), "id")
 
 
-async def _dispatch(desk: Desk, call: ToolCall, request: Request) -> str:
-    names = [tool.name for tool in request.tools]
-    if call.name not in names:
-        raise _BadCallError(f"there is no tool {call.name[:80]!r}. You have: {', '.join(names) or 'none'}.")
-    if call.name == LIST_CONTEXT.name:
-        return _list_context(desk)
+def _arguments(call: ToolCall) -> dict[str, object]:
     try:
         arguments = json.loads(call.arguments, strict=False)
     except (ValueError, RecursionError) as error:
         raise _BadCallError(f"the arguments are not JSON ({error}).") from error
     if not isinstance(arguments, dict):
         raise _BadCallError("the arguments must be a JSON object.")
+    return arguments
+
+
+async def _dispatch(desk: Desk, call: ToolCall, request: Request) -> str:
+    if call.name == LIST_CONTEXT.name:
+        return _list_context(desk)
+    arguments = _arguments(call)
     size = desk.settings.tools.output_characters
-    if call.name == PYTHON.name:
-        assert desk.sandbox is not None
-        ran = await desk.sandbox.run(_text(arguments, "code"))
-        return "\n".join(filter(None, (ran.output, ran.fault))) or "It printed nothing."
     if call.name == SEARCH_CONTEXT.name:
         return (await _search_context(desk, _text(arguments, "query"), size))[:size]
     if call.name == READ_CONTEXT.name:

@@ -380,6 +380,9 @@ class GradeSettings(Section):
     """The path of what `qedflow calibrate --judge grader` measured."""
 
 
+AlgebraSystem = Literal["pari_gp", "gap", "singular", "nauty", "z3", "sage", "macaulay2"]
+
+
 class ToolSettings(Section):
     python: bool = True
     """Offer models sandboxed Python."""
@@ -389,10 +392,29 @@ class ToolSettings(Section):
     """Rounds of tool calls in one step."""
     timeout: Duration = 120.0
     """For one tool call."""
+    long_timeout: Duration = 7200.0
+    """For a job that a model marks as long, and for a proof's script. At most half of the time left."""
+    long_jobs: PositiveInt | None = None
+    """How many of those run at once on a machine. By default, half as many as it has cores."""
     memory_mb: Annotated[int, Field(ge=128)] = 2048
-    """For one Python script."""
+    """For one script, in Python or an algebra system."""
+    files_mb: Annotated[int, Field(ge=0, le=32)] = 4
+    """The files that one line of work keeps between its tool calls."""
     output_characters: PositiveInt = 12_000
     """The most of a tool's result that the model sees."""
+
+    @property
+    def files_bytes(self) -> int:
+        return self.files_mb * 10**6
+
+
+class AlgebraSettings(Section):
+    enabled: bool | None = None
+    """Offer models the algebra systems that are installed. By default, if `tools.python` is on."""
+    without: Annotated[tuple[AlgebraSystem, ...], BeforeValidator(split_list)] = ()
+    """Systems to leave out, of `pari_gp`, `gap`, `singular`, `nauty`, `z3`, `sage` and `macaulay2`."""
+    read: Paths = ()
+    """Further folders that the systems may read, such as a Sage that you built."""
 
 
 class LiteratureSettings(Section):

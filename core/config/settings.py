@@ -8,6 +8,7 @@ from qedflow.core.config.roles import Role, leader_of
 from qedflow.core.config.sections import (
     MOST_LIVE_PROBLEMS,
     AgentSettings,
+    AlgebraSettings,
     BudgetSettings,
     Ceilings,
     ConsoleSettings,
@@ -43,6 +44,7 @@ __all__ = [
     "DEFAULT_ENDPOINT",
     "MOST_LIVE_PROBLEMS",
     "AgentSettings",
+    "AlgebraSettings",
     "BudgetSettings",
     "ContextSettings",
     "DecomposeSettings",
@@ -102,6 +104,7 @@ class Settings(Section):
     gate: GateSettings = GateSettings()
     grade: GradeSettings = GradeSettings()
     tools: ToolSettings = ToolSettings()
+    algebra: AlgebraSettings = AlgebraSettings()
     literature: LiteratureSettings = LiteratureSettings()
     latex: LatexSettings = LatexSettings()
     lean: LeanSettings = LeanSettings()
@@ -203,6 +206,10 @@ class Settings(Section):
     @property
     def panel(self) -> tuple[str, ...]:
         return self.gate.referees or (self.endpoint_for("referee"),)
+
+    @property
+    def offers_algebra(self) -> bool:
+        return self.tools.python if self.algebra.enabled is None else self.algebra.enabled
 
     @property
     def judges(self) -> tuple[str, ...]:

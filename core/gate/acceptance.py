@@ -10,6 +10,7 @@ from qedflow.core.gate.findings import READING, REJECTION, Finding
 from qedflow.core.gate.ledger import Disposition, Ledger
 from qedflow.core.gate.planting import Measurement
 from qedflow.core.gate.quotations import same_passage
+from qedflow.core.gate.scripts import FAILED_SCRIPT
 from qedflow.core.gate.terms import GateTerms, Occasion, PanelQuota
 from qedflow.core.search.drafts import Draft, Purpose
 
@@ -17,6 +18,7 @@ _FLAWS = {
     "scope": "its result does not match the question",
     "citation": "a citation that it depends on does not hold",
     "unsourced": "it depends on a result that it neither proves nor cites",
+    FAILED_SCRIPT: "a script that it rests on fails",
     REJECTION: "it has the fault for which a person rejected a proof",
     READING: "it does not settle the problem as its author means it",
 }
@@ -123,7 +125,8 @@ def _missing_check(draft: Draft, terms: GateTerms, own: Sequence[Check], ledger:
         if sum(cleared(check) for check in own if check.role == role) < needed:
             undecided = any((it.role, it.verdict) == (role, Verdict.COULD_NOT_TELL) for it in own)
             name = CHECK_NAMES.get(role, role)
-            return f"the {name} could not tell." if undecided else f"it did not pass the {name}."
+            why = "".join(f" {text}" for it in own if it.role == role for text in it.unfinished_scripts)
+            return (f"the {name} could not tell." if undecided else f"it did not pass the {name}.") + why
     if terms.checks_repairs and (gaps := ledger.having(draft.sha256, Disposition.REPAIR_OFFERED)):
         return f"it depends on a repair that nobody checked (objection {gaps[0].id})."
     return None

@@ -14,6 +14,7 @@ CHECK_NAMES = {
     "citations": "citation check",
     "sanity": "search for a counterexample",
     "reprove": "second proof of the hardest step",
+    "computation": "check of the computations",
     "planted": "reading of a copy with a planted flaw",
     "exposition": "check of the writing",
     "fidelity": "comparison with the original",
@@ -131,6 +132,8 @@ class Check(StepResult):
     subject: str = ""
     """What it tested, where that is not the whole manuscript."""
     citations: tuple[Citation, ...] = ()
+    unfinished_scripts: tuple[str, ...] = ()
+    """A sentence for each script that failed or could not be run."""
     caught: bool | None = None
     """Whether it found the flaw that was planted in this copy. None if it only objected elsewhere."""
 

@@ -94,7 +94,9 @@ def _readings_guessed(own: Sequence[Check]) -> Iterator[str]:
 
 def could_not_tell(checks: Sequence[Check]) -> Iterator[str]:
     for check in checks:
-        if check.left_unproved or (check.role, check.verdict) == ("sanity", Verdict.COULD_NOT_TELL):
+        yield from check.unfinished_scripts
+        undecided = check.role in ("sanity", "computation") and check.verdict is Verdict.COULD_NOT_TELL
+        if check.left_unproved or (undecided and not check.unfinished_scripts):
             about = f": {check.subject}" if check.subject else "."
             yield f"The {CHECK_NAMES[check.role]} could not tell{about}"
 

@@ -8,6 +8,7 @@ from enum import StrEnum
 from qedflow.core.frozen import Frozen, sha256
 from qedflow.core.gate.checks import Check
 from qedflow.core.gate.findings import Finding, Severity
+from qedflow.core.gate.scripts import FAILED_SCRIPT
 from qedflow.core.journal.records import StepResult
 from qedflow.core.search.drafts import Draft, Purpose
 from qedflow.core.wording import listed, plural
@@ -165,6 +166,7 @@ class Ledger:
                 continue  # Only adjudicators change these, however mildly a reviewer words them.
             if finding.blocking:
                 confirmed = check.role == "citations" and finding.kind == SELF_CONFIRMING
+                confirmed |= check.role == "computation" and finding.kind == FAILED_SCRIPT
                 own[finding.id] = finding, Disposition.CONFIRMED if confirmed else Disposition.OPEN
             else:
                 mild = Disposition.REPAIR_OFFERED if finding.repair else Disposition.MINOR

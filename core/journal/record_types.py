@@ -9,6 +9,7 @@ from qedflow.core.gate.grades import Grading
 from qedflow.core.gate.ledger import Adjudication, RepairCheck
 from qedflow.core.gate.planting import Measurement, Planting
 from qedflow.core.gate.scope import Claimed, Clauses
+from qedflow.core.gate.scripts import Rerun
 from qedflow.core.gate.sources import Fetched, Resolution
 from qedflow.core.gate.terms import GateTerms
 from qedflow.core.journal.outages import Outage
@@ -33,7 +34,7 @@ _TYPES: tuple[type[Record], ...] = (
     *(Opening, Status, AttemptStart, Attempt, ToolResult, Decision, Outage, Instruction, StepResult),
     *(Written, Draft, Breaker, DeadEnd, Plan, LemmaProof, LemmaOutcome, Preference, Selection),
     *(GateTerms, Check, Clauses, Claimed, Adjudication, Ruling, Grading),
-    *(RepairCheck, Planting, Measurement),
+    *(RepairCheck, Planting, Measurement, Rerun),
     *(CitationList, Resolution, Fetched, SourceReading, Recollections),
     *(Context, FiguresUnseen, PremiseUse),
 )

@@ -159,6 +159,10 @@ class ToolResult(Record):
     started_at: float
     message: str
     """Its hash."""
+    files: str = ""
+    """The hash of the listing of the files that its conversation then had."""
+    stored: int = 0
+    """How many bytes of files it added to the journal."""
 
 
 class Decision(Record):

@@ -17,6 +17,8 @@ from qedflow.core.output.manifest import FORMAT, Manifest
 from qedflow.core.output.own_files import OwnFiles
 from qedflow.core.output.results import Entry, Results
 
+SCRIPTS = ".scripts"
+
 
 @dataclass(frozen=True)
 class OutputFolder:
@@ -124,6 +126,9 @@ class OutputFolder:
 
     def pdf(self, stem: str) -> Path:
         return self.root / f"{stem}.pdf"
+
+    def scripts(self, stem: str) -> Path:
+        return self.root / f"{stem}{SCRIPTS}"
 
     def draft(self, stem: str) -> Path:
         return self.root / "drafts" / f"{stem}.tex"

@@ -38,6 +38,8 @@ class Entry(Frozen):
     outcome: ProblemOutcome = ProblemOutcome.NONE
     conditions: tuple[str, ...] = ()
     unchecked: tuple[str, ...] = ()
+    scripts: tuple[str, ...] = ()
+    """The answer's scripts and their data, as files beside it."""
     best_draft: str | None = None
     partial_result: str | None = None
     """A checked partial result that does not ship."""

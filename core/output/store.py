@@ -2,13 +2,16 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from qedflow.core.errors import JournalError
 from qedflow.core.gate.checks import Ruling
+from qedflow.core.gate.scripts import shipped_files
 from qedflow.core.journal.database import Journal
+from qedflow.core.output.files import make_folder
 from qedflow.core.output.folder import OutputFolder
+from qedflow.core.output.own_files import OwnFiles
 from qedflow.core.output.results import Answer, Entry
 
 
@@ -27,6 +30,7 @@ class FolderStore:
             self._folder.files.remove(self._folder.pdf(self._stem))
         else:
             self._folder.files.write(self._folder.pdf(self._stem), pdf)
+        write_scripts(self._folder.files, self._folder.scripts(self._stem), tex)
         self._folder.files.write(self._folder.tex(self._stem), tex.encode())
         self.describe(entry)
 
@@ -51,9 +55,26 @@ class FolderStore:
         return path.relative_to(self._folder.root).as_posix()
 
 
+def write_scripts(files: OwnFiles, place: Path, tex: str) -> None:
+    """Make the folder hold the answer's scripts, and none that qedflow wrote for an earlier answer."""
+    wanted = {place / name: body for name, body in shipped_files(tex).items()}
+    for path in (*sorted(place.rglob("*"), reverse=True), place):
+        if path.is_dir():
+            with suppress(OSError):
+                path.rmdir()
+        elif path.exists() and path not in wanted and not files.is_foreign(path):
+            files.remove(path)
+    for path, body in wanted.items():
+        make_folder(path.parent)
+        files.write(path, body.encode())
+
+
 def holds(folder: OutputFolder, stem: str, entry: Entry) -> bool:
-    """The answer and its PDF are on disk, and the answer is the one that the entry names."""
-    return holds_answer(folder, stem, entry) and folder.pdf(stem).exists()
+    """The answer, its PDF and its scripts are on disk, and the answer is the one that the entry names."""
+    if not holds_answer(folder, stem, entry) or not folder.pdf(stem).exists():
+        return False
+    scripts = shipped_files(folder.tex(stem).read_text("utf-8", "replace")) if entry.scripts else {}
+    return all(_read(folder.scripts(stem) / name) == body.encode() for name, body in scripts.items())
 
 
 def holds_answer(folder: OutputFolder, stem: str, entry: Entry) -> bool:

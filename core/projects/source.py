@@ -16,6 +16,7 @@ from qedflow.core.projects.folder import MOST_TEXT, Project, installed
 from qedflow.core.projects.inclusion import FIGURES, Inclusion, stored_name
 from qedflow.core.projects.main_file import find_main
 from qedflow.core.projects.references import References, find_references, with_list
+from qedflow.core.projects.scripts import find_scripts
 from qedflow.core.projects.syntax import BEGIN_DOCUMENT, code_of
 from qedflow.core.text import format_size, read_bytes, read_text
 
@@ -105,6 +106,10 @@ def read_source(path: Path, limit: int, *, to_compile: bool = False) -> Source:
         source = follow(text, place, main, project, to_compile=to_compile)
         if to_compile:
             source = replace(source, parts={place: text} | _included(project, source.read - {main}))
+            scripts = find_scripts(project, source.text, whole_folder=bool(project.archive) or path.is_dir())
+            # TeX finds each in place, and so need not write it into a folder that it lacks.
+            files = {name: body.encode() for name, body in scripts.items()} | dict(source.files)
+            source = replace(source, shown={**source.shown, **scripts}, files=files)
     if len(source.text.encode(errors="replace")) > limit:
         raise InputError(
             f"{path}, with what it includes, is over the limit of {format_size(limit)}. Split it."

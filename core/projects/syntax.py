@@ -4,11 +4,37 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+SCRIPT_SYSTEMS = {
+    ".py": "python",
+    ".gp": "pari_gp",
+    ".g": "gap",
+    ".gap": "gap",
+    ".sing": "singular",
+    ".sh": "nauty",
+    ".smt2": "z3",
+    ".sage": "sage",
+    ".m2": "macaulay2",
+    # Nothing here runs these. They are listed so that a proof that rests on one is called not checked.
+    **dict.fromkeys((".m", ".mag", ".magma"), "Magma, Mathematica or MATLAB"),
+    **dict.fromkeys((".c", ".cc", ".cpp"), "a compiler for C or C++"),
+    ".wl": "Mathematica",
+    ".nb": "Mathematica",
+    ".mpl": "Maple",
+    ".jl": "Julia",
+    ".ipynb": "Jupyter",
+}
+"""By suffix, the system that a script is for."""
+SCRIPT_BLOCK = (
+    r"\\begin\s{0,9}\{(?P<script>filecontents\*?)\}\s{0,9}(?:\[[^\]\n]{0,99}\])?\s{0,9}"
+    rf"\{{[^{{}}\n]{{1,200}}(?i:{'|'.join(map(re.escape, SCRIPT_SYSTEMS))})\}}"
+    r".*?(?:\\end\{(?P=script)\}|\Z)"
+)
 _VERBATIM = (
     r"\\begin\s{0,9}\{(?P<name>[BL]?[vV]erbatim\*?|lstlisting|minted|comment)\}.*?(?:\\end\{(?P=name)\}|\Z)"
     r"|\\(?:verb\*?|(?:Verb\*?|lstinline)(?![{\[]))(?P<mark>[^a-zA-Z\s*])[^\n]{0,200}?(?P=mark)"
     r"|\\(?:url|href|lstinline|detokenize)\{[^{}\n]{0,2000}\}"
     r"|%[^\n]*"
+    rf"|{SCRIPT_BLOCK}"
 )
 _QUOTED = (
     r"\\begin\s{0,9}\{(?P<file>filecontents\*?)\}.*?(?:\\end\{(?P=file)\}|\Z)"
@@ -16,7 +42,7 @@ _QUOTED = (
     r"|(?<!`)`\\[^`'\n]{1,200}`"  # Markdown's code.
 )
 INERT = re.compile(rf"(?P<inert>{_VERBATIM})|\\[\\%]", re.DOTALL)
-"""Comments, verbatim and URLs."""
+"""Comments, verbatim, URLs and scripts."""
 _NOT_FOLLOWED = re.compile(rf"(?P<inert>{_VERBATIM}|{_QUOTED})|\\[\\%]", re.DOTALL)
 """Also the commands that a text only quotes, or writes to a file. TeX may yet typeset those."""
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)

@@ -40,6 +40,8 @@ class Written(StepResult):
     history_tokens: int = 0
     replica: str | None = None
     """Where that conversation is cached."""
+    files: str = ""
+    """The listing of the worker's files, which its next turn starts with."""
 
     def headline(self) -> str:
         if self.reply is None:
@@ -63,6 +65,8 @@ class Draft(StepResult):
     purpose: Purpose = Purpose.SOLUTION
     parent: str | None = None
     """The hash of the manuscript that it revises, whose findings it inherits."""
+    files: str = ""
+    """The listing of its author's files, for the worker who revises it. No check gets them."""
 
     @property
     def shippable(self) -> bool:

@@ -41,6 +41,8 @@ class LemmaProof(StepResult):
     """The hash of the proof, or of the counterexample."""
     refutes: bool = False
     approach: str = ""
+    files: str = ""
+    """The listing of the worker's files, for the next try at the lemma."""
     fault: str = ""
 
     def headline(self) -> str:

@@ -6,7 +6,7 @@ from qedflow.core.clock import Clock
 from qedflow.core.gate.findings import Finding, Severity, Typeset
 from qedflow.core.journal.database import Journal
 from qedflow.core.output.results import Entry
-from qedflow.core.ports import Execution
+from qedflow.core.ports import Execution, Job
 from qedflow.tools.latex.extract import extract
 
 TOOL_SECONDS = 10.0
@@ -52,6 +52,6 @@ class NoTex:
 class NoPython:
     clock: Clock
 
-    async def run(self, code: str) -> Execution:
+    async def run(self, code: str, job: Job) -> Execution:
         await self.clock.sleep(TOOL_SECONDS)
         return Execution(output="Simulated output. Nothing was run.")

@@ -18,7 +18,7 @@ from qedflow.core.diagnosis import Diagnosis, failure, ok, warning
 from qedflow.core.errors import ConfigError, InputError, QedflowError
 from qedflow.core.ports import Transport
 from qedflow.core.problems.reader import read_problems
-from qedflow.flows.doctor import alerts, gate, lean, machine
+from qedflow.flows.doctor import alerts, algebra, gate, lean, machine
 from qedflow.flows.run.notices import budget_notices
 from qedflow.flows.strategies.registry import require_strategy
 from qedflow.prompts.library import TEMPLATES, Prompts
@@ -132,6 +132,7 @@ CHECKS = (
     DoctorCheck("panel", lambda it: gate.try_panel(it.settings)),
     DoctorCheck("sandbox", lambda it: gate.try_sandbox(it.settings), needs_settings=False),
     DoctorCheck("lean", lambda it: lean.try_lean(it.settings.lean), needs_settings=False),
+    DoctorCheck("algebra", lambda it: algebra.try_algebra(it.settings), needs_settings=False),
     DoctorCheck("literature", lambda it: gate.try_literature(it.settings, it.environ)),
     DoctorCheck("alerts", lambda it: alerts.try_alerts(it.settings.notify, it.out, send=it.test_alerts)),
     DoctorCheck("on_end", lambda it: alerts.try_on_end(it.settings.run.on_end, it.config, it.environ)),

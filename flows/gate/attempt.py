@@ -9,6 +9,7 @@ from qedflow.core.gate.findings import Finding, Severity
 from qedflow.core.gate.ledger import SELF_CONFIRMING, Disposition
 from qedflow.core.gate.planting import Measurement
 from qedflow.core.gate.quotations import same_passage
+from qedflow.core.gate.scripts import FAILED_SCRIPT
 from qedflow.core.gate.terms import GateTerms, Occasion
 from qedflow.core.journal.records import StepResult
 from qedflow.core.search.drafts import Draft
@@ -16,6 +17,7 @@ from qedflow.tasks.check.adjudicate import adjudicate, check_repairs
 from qedflow.tasks.check.reading import replacement, replacing_void
 from qedflow.tasks.desk import Desk
 
+_NO_HEARING = (SELF_CONFIRMING, FAILED_SCRIPT)
 Ask = Callable[[str, int], Awaitable[Check]]
 """Gets a check's key, and how many checks it replaces."""
 
@@ -98,10 +100,10 @@ class GateAttempt:
 
     def _needs_no_hearing(self, finding: Finding) -> bool:
         confirmed = (other.id for other in self.having(Disposition.CONFIRMED))
-        return finding.admitted or (finding.kind == SELF_CONFIRMING and finding.id in confirmed)
+        return finding.admitted or (finding.kind in _NO_HEARING and finding.id in confirmed)
 
     async def _dismisses(self, finding: Finding, after: StepResult, beside_planted: bool) -> bool:
-        if finding.kind == SELF_CONFIRMING and self._needs_no_hearing(finding):
+        if finding.kind in _NO_HEARING and self._needs_no_hearing(finding):
             return False
         if finding.quote and any(other.quote and same_passage(finding, other) for other in self.standing):
             return False  # That passage has a flaw already, so a hearing would decide nothing.

@@ -7,12 +7,14 @@ from itertools import starmap
 from qedflow.core.gate.checks import Check, Ruling, Verdict
 from qedflow.core.gate.ledger import Disposition
 from qedflow.core.gate.scope import Claimed
+from qedflow.core.gate.scripts import Rerun
 from qedflow.core.gate.terms import Occasion
 from qedflow.core.journal.records import StepResult
 from qedflow.core.search.drafts import Draft
 from qedflow.flows.gate.attempt import GateAttempt
 from qedflow.flows.gate.panel import Panel
 from qedflow.tasks.check.citations import check_citations
+from qedflow.tasks.check.computations import check_computations, rerun
 from qedflow.tasks.check.reading import without_fault
 from qedflow.tasks.check.review import review_once
 from qedflow.tasks.check.ruling import admission, ruling
@@ -55,6 +57,12 @@ async def _run_checks(attempt: GateAttempt) -> None:
     unhurried: list[Stage] = [earlier, panel.first_reading, repairs, *checks, measure_if_passed]
     # The planted flaws, or a check that ran beside the panel, may have called for further passes.
     closing: list[Stage] = [panel.read, partial(_raised_meanwhile, attempt), repairs]
+    if "computation" in attempt.terms.checks:  # First, since every reader is shown the output.
+        ran = await rerun(attempt.desk, f"{attempt.terms.lineage}scripts", attempt.draft, attempt.terms)
+        attempt.results.append(ran)
+        if ran.unfinished and attempt.terms.occasion is Occasion.RUN:
+            await _computation(attempt)
+            return
     await in_turn([side_by_side, *closing] if attempt.terms.hurried else [*unhurried, *closing])
 
 
@@ -92,6 +100,15 @@ async def _citations(attempt: GateAttempt) -> bool:
     return await attempt.clears("citations", check)
 
 
+async def _computation(attempt: GateAttempt) -> bool:
+    desk, draft, terms = attempt.desk, attempt.draft, attempt.terms
+    ran = next(result for result in attempt.results if isinstance(result, Rerun))
+    check = await attempt.verdict_from(
+        "computation", lambda key, _: check_computations(desk, key, draft, terms, ran)
+    )
+    return await attempt.clears_all([check]) and check.verdict is not Verdict.COULD_NOT_TELL
+
+
 async def _claimed(attempt: GateAttempt) -> Claimed:
     ask = partial(state_claim, attempt.desk, draft=attempt.draft, after=attempt.last)
     return await without_fault(attempt.desk, f"{attempt.terms.lineage}claim", "claim", Claimed, ask)
@@ -118,6 +135,7 @@ CHECKS: dict[str, Callable[[GateAttempt], Awaitable[bool]]] = {
     "review": _review,
     "scope": _scope,
     "citations": _citations,
+    "computation": _computation,
     "sanity": _sanity,
     "reprove": _reprove,
 }

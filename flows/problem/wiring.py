@@ -16,6 +16,7 @@ from qedflow.serving.client.live_settings import LiveSettings
 from qedflow.serving.client.model_client import ModelClient
 from qedflow.tasks.desk import Desk
 from qedflow.tools.agent.runner import ConfinedAgent
+from qedflow.tools.algebra.workbench import Workbench, why_off
 from qedflow.tools.latex.compiler import PdfLatex
 from qedflow.tools.lean.judge import lean_if_there
 from qedflow.tools.literature.library import Library
@@ -41,12 +42,14 @@ async def real_desks(
     screening = SharedScreening(folder, settings, clock, live)
     compiler, limits = PdfLatex(settings.latex, folder.state), LearntLimits(folder.limits)
     has_python = settings.tools.python and why_unavailable() is None
+    workbench = Workbench(settings, folder.state)
     library = Library(
         settings.literature, folder.state, clock, offline=settings.run.offline, environ=os.environ
     )
     tools = {
         "sandbox": PythonSandbox(settings.tools) if has_python else None,
         "lean": lean_if_there(settings.lean, folder.state),
+        "algebra": workbench if workbench.systems and not why_off(settings) else None,
         "literature": library,
         "agent": ConfinedAgent(settings.agent, folder.workspaces),
         "inbox": FolderInbox(folder),

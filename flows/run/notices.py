@@ -10,6 +10,7 @@ from qedflow.core.scheduling.estimates import most_token_usd
 from qedflow.core.steering.instructions import Instruction
 from qedflow.core.wording import listed
 from qedflow.serving.client.preflight import Probe, fatal_fault
+from qedflow.tools.algebra.workbench import why_off
 from qedflow.tools.python.sandbox import why_unavailable
 
 log = logging.getLogger(__name__)
@@ -72,6 +73,8 @@ def gate_notices(settings: Settings) -> list[str]:
         notices.append(f"Offline: citations are not looked up{folder}. A proof may then be only conditional.")
     if settings.tools.python and (why := why_unavailable()):
         notices.append(f"The Python tool is off. {why}")
+    if why := why_off(settings):
+        notices.append(f"The algebra systems are off. {why}")
     return notices
 
 

@@ -33,9 +33,19 @@ _FILE = re.compile(
     r"(drafts/(partial/)?|state/set-aside/[^/]+/)[^/]+\.(tex|pdf|txt)|[^/]+\.(tex|pdf)"
     r"|state/run\.json|results\.json|progress\.json|report\.html|token_usage\.jsonl"
     rf"|state/(alerts|on-end)\.json|{KEPT}/{COPY_NAME}"
+    r"|[^/]+\.scripts/\w[\w.+-]*"
 )
 _JOURNAL = re.compile(r"state/(screening|journals/[^/]+|set-aside/[^/]+/[^/]+)\.db")
-_PLACES = ("", "drafts/", "drafts/partial/", "state/", "state/journals/", "state/set-aside/*/", f"{KEPT}/")
+_PLACES = (
+    "",
+    "drafts/",
+    "drafts/partial/",
+    "state/",
+    "state/journals/",
+    "state/set-aside/*/",
+    f"{KEPT}/",
+    "*.scripts/",
+)
 _CATALOGUE, _ROWS = "state/mirror/catalogue/", "state/mirror/rows/"
 _GROWING_BYTES_PER_SECOND = 200_000
 
@@ -133,7 +143,11 @@ class Mirror:
         side_by_side(send, changed.keys() & summaries)
         # A withdrawn draft or a stale PDF goes. An answer is only ever replaced.
         for name in self._digests.keys() - present:
-            if name.startswith("drafts/") or (name.endswith(".pdf") and f"{name[:-4]}.tex" in present):
+            if (
+                name.startswith("drafts/")
+                or ".scripts/" in name
+                or (name.endswith(".pdf") and f"{name[:-4]}.tex" in present)
+            ):
                 self.bucket.delete(name)
                 del self._digests[name]
                 self._stamps.pop(name, None)

@@ -33,6 +33,7 @@ _WORDS = CHECK_NAMES | {
     "patch": "repair",
     "r": "round",
     "ruling": "decision",
+    "scripts": "running the scripts",
     "solve": "writing",
     "try": "attempt",
 }

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from qedflow.core.gate.acceptance import rule
 from qedflow.core.gate.checks import Ruling
 from qedflow.core.gate.screening import Screening
+from qedflow.core.gate.scripts import carried_files
 from qedflow.core.gate.terms import GateTerms, Occasion, admit
 from qedflow.core.journal.records import StepResult
 from qedflow.core.search.drafts import Draft
@@ -33,6 +34,8 @@ def terms_now(
         occasion,
         state.tries_before_guidance,
     )
+    if not terms.refusal and carried_files(desk.journal.text(draft.sha256)):
+        terms = terms.model_copy(update={"checks": ("computation", *terms.checks)})
     closed_under = desk.circumstances if terms.closed_under else ""
     return terms.model_copy(update={"hurried": desk.time_budget.hurried, "closed_under": closed_under})
 

@@ -12,6 +12,7 @@ from qedflow.core.gate.scope import Claimed
 from qedflow.core.journal.records import StepResult
 from qedflow.core.search.drafts import Draft
 from qedflow.tasks.check.reading import NO_ANSWER, judge
+from qedflow.tasks.computing import algebra_tools
 from qedflow.tasks.conversation import converse, fresh_call
 from qedflow.tasks.desk import Desk, step
 from qedflow.tasks.replies import last_text, read_judgement, read_report, texts_of, without
@@ -53,8 +54,18 @@ def tests_of(claimed: Claimed) -> list[Sequence[str]]:
 @step("sanity check")
 async def sanity_check(desk: Desk, key: str, draft: Draft, claimed: Claimed, lemmas: Sequence[str]) -> Check:
     """Of these lemmas, or with none of the main claim."""
+    has_tools = desk.settings.endpoints[desk.settings.endpoint_for("sanity")].tools
+    systems = [tool.name for tool in algebra_tools(desk) if has_tools]
     check = await judge(
-        desk, key, "sanity", draft, read_report, claim=claimed.statement, lemmas=lemmas, manuscript=""
+        desk,
+        key,
+        "sanity",
+        draft,
+        read_report,
+        claim=claimed.statement,
+        lemmas=lemmas,
+        manuscript="",
+        systems=systems,
     )
     return _about(desk, check, claimed, lemmas or [claimed.statement])
 

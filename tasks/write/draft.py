@@ -36,6 +36,7 @@ async def typeset(
         approach=written.approach,
         purpose=purpose,
         parent=parent,
+        files=written.files,
     )
 
 

@@ -15,6 +15,7 @@ from qedflow.core.search.plans import Lemma, LemmaOutcome, LemmaProof, LemmaStat
 from qedflow.tasks.conversation import converse, fresh_call
 from qedflow.tasks.desk import Desk, step
 from qedflow.tasks.replies import choice, elements, last_text, read_report
+from qedflow.tasks.workspace import Workspace
 
 _BETWEEN = re.compile(r"[,;]|\band\b|(?<=[0-9])\s+(?=[A-Za-z])")
 
@@ -70,11 +71,14 @@ async def prove(
     text = desk.journal.text(earlier.text) if earlier and earlier.text else None
     findings = critique.findings if critique else ()
     call = fresh_call(desk, key, "lemma", lemma=lemma, premises=premises, earlier=text, findings=findings)
-    (status, proof, approach), _ = await converse(desk, call, parse)
+    workspace = Workspace(earlier.files if earlier else "")
+    (status, proof, approach), _ = await converse(desk, call, parse, workspace)
     if status == "stuck":
-        return LemmaProof(fault="the worker is stuck", approach=approach)
+        return LemmaProof(fault="the worker is stuck", approach=approach, files=workspace.listing)
     await desk.recorder.commit([], [proof])
-    return LemmaProof(text=sha256(proof), refutes=status == "false", approach=approach)
+    return LemmaProof(
+        text=sha256(proof), refutes=status == "false", approach=approach, files=workspace.listing
+    )
 
 
 @step("review lemma")

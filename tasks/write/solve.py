@@ -17,6 +17,7 @@ from qedflow.serving.client.call import Call
 from qedflow.tasks.conversation import converse, fresh_call, make_call, tokens_after, with_guidance
 from qedflow.tasks.desk import Desk, step
 from qedflow.tasks.replies import answer_part, claims_complete, last_text, texts_of, without, word
+from qedflow.tasks.workspace import Workspace
 from qedflow.tools.latex.extract import has_manuscript
 
 _MOST_LEMMAS = 6
@@ -47,6 +48,10 @@ class Brief(NamedTuple):
     def findings(self) -> tuple[Finding, ...]:
         judged = self.judged.findings if self.judged and not self.mechanical else ()
         return (*judged, *(self.draft.findings if self.draft else ()))
+
+    @property
+    def files(self) -> str:
+        return (self.written and self.written.files) or (self.draft.files if self.draft else "")
 
     @property
     def replan(self) -> bool:
@@ -84,7 +89,8 @@ async def _take_turn(desk: Desk, key: str, brief: Brief) -> Written:
         if size <= desk.settings.context.history_tokens:
             call = make_call(desk, key, "solve", [*map(desk.journal.message, earlier.history), turn])
             with suppress(ContextOverflowError):
-                return await _write(desk, replace(call, cached_on=earlier.replica, prompt_tokens=size))
+                call = replace(call, cached_on=earlier.replica, prompt_tokens=size)
+                return await _write(desk, call, brief.files)
             key = fresh_key
     call = fresh_call(
         desk,
@@ -100,14 +106,15 @@ async def _take_turn(desk: Desk, key: str, brief: Brief) -> Written:
     )
     if not brief.tools:
         call = replace(call, request=call.request.model_copy(update={"tools": ()}))
-    return await _write(desk, call)
+    return await _write(desk, call, brief.files)
 
 
 @step("polish", void_on=NoUsableReplyError)
 async def polish(
     desk: Desk, key: str, draft: Draft, findings: Sequence[Finding], after: StepResult
 ) -> Written:
-    return await _write(desk, fresh_call(desk, key, "polish", draft, findings=findings), may_decline=True)
+    call = fresh_call(desk, key, "polish", draft, findings=findings)
+    return await _write(desk, call, draft.files, may_decline=True)
 
 
 @step("partial result", void_on=NoUsableReplyError)
@@ -118,7 +125,8 @@ async def write_partial(desk: Desk, key: str, source: Draft | None, after: StepR
     text, findings = (desk.journal.text(source.sha256), state.open_findings(source)) if source else (None, ())
     lemmas = _lemma_texts(desk, with_premises(latest, state.notebook.lemmas))
     call = fresh_call(desk, key, "partial", manuscript=text, findings=findings, lemmas=lemmas)
-    return (await _write(desk, call, may_decline=True)).model_copy(update={"complete": False})
+    written = await _write(desk, call, source.files if source else "", may_decline=True)
+    return written.model_copy(update={"complete": False})
 
 
 def _lemma_texts(desk: Desk, outcomes: Iterable[LemmaOutcome]) -> list[tuple[str, str]]:
@@ -126,7 +134,7 @@ def _lemma_texts(desk: Desk, outcomes: Iterable[LemmaOutcome]) -> list[tuple[str
     return [(it.lemma.statement, desk.journal.text(it.proof)) for it in outcomes if it.proof is not None]
 
 
-async def _write(desk: Desk, call: Call, *, may_decline: bool = False) -> Written:
+async def _write(desk: Desk, call: Call, files: str, *, may_decline: bool = False) -> Written:
     def declined(content: str) -> bool:
         answer = answer_part(content)
         if may_decline and word(last_text(answer, "status")) == "nothing":
@@ -135,7 +143,8 @@ async def _write(desk: Desk, call: Call, *, may_decline: bool = False) -> Writte
             raise UnparseableError("the reply holds no manuscript")
         return False
 
-    nothing, attempt = await converse(desk, call, declined)
+    workspace = Workspace(files)
+    nothing, attempt = await converse(desk, call, declined, workspace)
     if nothing:
         return Written(fault="the worker has nothing to offer")
     start = desk.journal.find(AttemptStart, attempt.key)
@@ -153,4 +162,5 @@ async def _write(desk: Desk, call: Call, *, may_decline: bool = False) -> Writte
         history=(*start.prompt, attempt.reply),
         history_tokens=tokens_after(desk, call, attempt, reply),
         replica=attempt.replica,
+        files=workspace.listing,
     )

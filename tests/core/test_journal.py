@@ -102,7 +102,7 @@ async def test_a_failed_branch_fails_the_group_only_when_no_other_can_go_on():
 KINDS = """opening status attempt-start attempt tool-result decision instruction outage step step:adjudication
 step:admission step:breaker step:check step:claimed step:clauses step:comparison step:dead-end step:draft
 step:fetched step:grading step:lemma step:lemma-proof step:listing step:measurement step:plan step:planting
-step:recollections step:repair-check step:resolution step:ruling step:selection step:source-reading
+step:recollections step:repair-check step:rerun step:resolution step:ruling step:selection step:source-reading
 step:written context figures-unseen step:premise-use"""
 
 

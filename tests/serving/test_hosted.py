@@ -47,7 +47,7 @@ def start(monkeypatch):
 
 
 class Calculator:
-    async def run(self, code):
+    async def run(self, code, job):
         return Execution(output="42")
 
 

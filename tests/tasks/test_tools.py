@@ -15,7 +15,7 @@ from qedflow.tools.python.sandbox import PythonSandbox, why_unavailable
 class Counting:
     runs = 0
 
-    async def run(self, code):
+    async def run(self, code, job):
         self.runs += 1
         return Execution(output=f"run {self.runs}")
 

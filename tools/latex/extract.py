@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import reduce
 from typing import NamedTuple
 
+from qedflow.core.projects.syntax import SCRIPT_BLOCK
 from qedflow.tools.latex.source import (
     BEGIN_DOCUMENT,
     DOCUMENT_CLASS,
@@ -230,9 +231,10 @@ def _start(text: str, code: str) -> int:
         preamble = _PREAMBLE.search(code, 0, begin)
         return preamble.start() if preamble else begin
     start = position = heads[-1].start()
+    scripts = [range(*found.span()) for found in re.finditer(SCRIPT_BLOCK, text[:start], re.DOTALL)]
     for line in reversed(text[:start].splitlines(keepends=True)):
         position -= len(line)
-        if line.lstrip().startswith(_BEFORE_CLASS):
+        if line.lstrip().startswith(_BEFORE_CLASS) or any(position in script for script in scripts):
             start = position
         elif line.strip():
             break

@@ -2,12 +2,14 @@
 
 import re
 
+from qedflow.core.projects.syntax import INERT
 from qedflow.tools.latex.characters import declare_unicode
 from qedflow.tools.latex.formulas import defines, definitions
 from qedflow.tools.latex.markdown import is_markdown, mend_stray_markdown, to_latex, without_fences
 from qedflow.tools.latex.source import (
     DOCUMENT_CLASS,
     END_DOCUMENT,
+    add_to_preamble,
     blanked,
     body_start,
     comments,
@@ -30,6 +32,7 @@ _PACKAGE_SIGNS = {
     "extarrows": r"\\x(?:longequal|[lL]ong(?:left|right|leftright)arrow)\b",
     "esint": r"\\oiint\b",
     "fvextra": r"\\begin\{Verbatim\}",
+    "verbatim": r"\\verbatiminput\b",
     "enumitem": r"\\begin\{(?:enumerate|itemize)\}\[|\\setlist\b",
     "booktabs": r"\\(?:top|mid|bottom)rule\b",
     "xcolor": r"\\(?:text|f)?color(?:box)?\b",
@@ -57,7 +60,10 @@ def normalise(manuscript: str) -> str:
     """A standalone document from cleaned, extracted text: a document, a bare body, or Markdown."""
     start = body_start(manuscript)
     if start is None or is_bare(manuscript):
-        manuscript = _wrap(_as_latex(manuscript))
+        # Scripts go around the conversion, which would take their comments for headings.
+        scripts = [found[0] for found in INERT.finditer(manuscript) if found["script"]]
+        body = INERT.sub(lambda found: "" if found["script"] else found[0], manuscript)
+        manuscript = add_to_preamble(_wrap(_as_latex(body)), scripts)
     elif not DOCUMENT_CLASS.search(masked(manuscript)):
         manuscript = _preamble(manuscript[:start], manuscript[start:]) + manuscript[start:]
     tex = declare_unicode(manuscript)

@@ -1,0 +1,1 @@
+"""Running the algebra systems in the sandbox."""
