@@ -23,7 +23,7 @@ from qedflow.tasks.check.screening import endpoints_to_screen, screen
 from qedflow.tools.literature.library import Library
 from qedflow.tools.python.sandbox import PythonSandbox, why_unavailable
 
-_SUM = "import flint, mpmath, sympy; print(sympy.prime(100) + flint.fmpz(6) ** 2 + int(mpmath.sqrt(9)))"
+_SUM = "import flint, mpmath, sympy, z3; print(sympy.prime(100) + flint.fmpz(6) ** 2 + int(mpmath.sqrt(9)))"
 _CATALOGUE_SECONDS = 90
 _ANOTHER = "Name another model in gate.referees."
 
@@ -60,7 +60,7 @@ async def try_sandbox(settings: Settings) -> Diagnosis:
         return warning("sandbox", "The Python tool will be off, so no check can compute.", why)
     ran = await PythonSandbox(settings.tools).run(_SUM)
     if not ran.fault and ran.output.strip() == "580":
-        return ok("sandbox", "Confined Python computes with SymPy, mpmath and python-flint.")
+        return ok("sandbox", "Confined Python computes with SymPy, mpmath, python-flint and z3.")
     return failure(
         "sandbox",
         f"A short computation failed. {ran.fault} {ran.output[-300:]}".strip(),

@@ -47,7 +47,7 @@ async def real_desks(
         settings.literature, folder.state, clock, offline=settings.run.offline, environ=os.environ
     )
     tools = {
-        "sandbox": PythonSandbox(settings.tools) if has_python else None,
+        "sandbox": PythonSandbox(settings.tools, folder.state) if has_python else None,
         "lean": lean_if_there(settings.lean, folder.state),
         "algebra": workbench if workbench.systems and not why_off(settings) else None,
         "literature": library,

@@ -15,7 +15,6 @@ import psutil
 import pytest
 
 from qedflow.core.config.settings import ToolSettings
-from qedflow.tools.python import sandbox
 from qedflow.tools.python.sandbox import PythonSandbox, why_unavailable
 from qedflow.tools.sandbox import landlock, seccomp
 
@@ -385,7 +384,7 @@ asyncio.run(PythonSandbox(ToolSettings()).run({SLEEP!r}))
 
 @slow
 async def test_runs_beyond_the_bound_wait_their_turn(scratches, monkeypatch):
-    monkeypatch.setattr(sandbox, "MAX_CONCURRENT_RUNS", 1)
+    monkeypatch.setattr("qedflow.tools.jobs.MOST_SHORT_JOBS", 1)
     box = PythonSandbox(ToolSettings())
     first, second = asyncio.create_task(box.run(SLEEP)), asyncio.create_task(box.run("6 * 7"))
     await until(lambda: list(scratches.glob("*/started")))

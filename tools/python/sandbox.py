@@ -1,24 +1,27 @@
 """Run a model's Python in a fresh interpreter, in the sandbox."""
 
-import asyncio
 import functools
 import importlib.util
-import os
+import re
 import signal
 import sys
 import sysconfig
+from dataclasses import replace
 from pathlib import Path
 
 from qedflow.core.config.settings import ToolSettings
 from qedflow.core.output.scratch import scratch_folder
-from qedflow.core.ports import Execution
+from qedflow.core.ports import Execution, Job
+from qedflow.tools.jobs import JobQueue, cut, put_files, with_files_left
 from qedflow.tools.python import interpreter
 from qedflow.tools.sandbox.profile import Profile
-from qedflow.tools.sandbox.running import run, self_test
+from qedflow.tools.sandbox.running import Finished, run, self_test
 
-PACKAGES = {"sympy": "sympy", "mpmath": "mpmath", "flint": "python-flint"}
+PACKAGES = {"sympy": "sympy", "mpmath": "mpmath", "flint": "python-flint", "z3": "z3-solver"}
 """What the code can import besides the standard library, and the distribution of each."""
-MAX_CONCURRENT_RUNS = 4
+
+_LACKS = re.compile(rb"ModuleNotFoundError|PermissionError|can't start new thread|name '__file__'")
+"""How code ends that may be sound, and needs what the sandbox does not have."""
 
 # FLINT's quadratic sieve ignores TMPDIR, and /tmp can hold anything, so it stays closed.
 _SIEVE_ERROR = b"mkstemp failed"
@@ -43,28 +46,35 @@ for guard, attempt in ("Landlock", lambda: os.listdir("..")), ("seccomp", lambda
 class PythonSandbox:
     """Implements ``Sandbox``. Whatever goes wrong comes back as a fault, and cancelling a run kills it."""
 
-    def __init__(self, settings: ToolSettings) -> None:
+    def __init__(self, settings: ToolSettings, shared: Path | None = None) -> None:
         self._settings = settings
         self._unavailable = why_unavailable()
-        self._slots = asyncio.Semaphore(min(MAX_CONCURRENT_RUNS, os.cpu_count() or 1))
+        self._queue = JobQueue(settings, shared)
 
-    async def run(self, code: str) -> Execution:
+    async def run(self, code: str, job: Job | None = None) -> Execution:
         if self._unavailable:
-            return Execution(output="", fault=f"The code was not run. {self._unavailable}")
-        async with self._slots:
+            return Execution(output="", fault=f"The code was not run. {self._unavailable}", undecided=True)
+        job = job or Job()
+        profile = replace(_profile(self._settings), seconds=job.seconds or self._settings.timeout)
+        async with self._queue.turn(job):
             try:
                 with scratch_folder("python") as scratch:
-                    done = await run(
-                        _profile(self._settings), _command(), scratch, stdin=code.encode(errors="replace")
-                    )
+                    put_files(Path(scratch), job.files)
+                    done = await run(profile, _command(), scratch, stdin=code.encode(errors="replace"))
+                    return with_files_left(self._judge(done), Path(scratch), self._settings.files_bytes)
             except OSError as error:
-                return Execution(
-                    output="", fault=f"The sandbox failed, through no fault of the code: {error}."
-                )
+                fault = f"The sandbox failed, through no fault of the code: {error}."
+                return Execution(output="", fault=fault, undecided=True)
+
+    def _judge(self, done: Finished) -> Execution:
         fault = str(done.limit_met or _describe(done.exit_code, self._settings))
         if fault and done.output.rstrip().endswith(_SIEVE_ERROR):
             fault = _SIEVE_ADVICE
-        return Execution(output=_cut(done.output, self._settings.output_characters), fault=fault)
+        stopped = done.limit_met or done.exit_code < 0 or done.exit_code == interpreter.OUT_OF_MEMORY
+        undecided = bool(stopped or (fault and _LACKS.search(done.output[-2000:])))
+        return Execution(
+            output=cut(done.output, self._settings.output_characters), fault=fault, undecided=undecided
+        )
 
 
 @functools.cache
@@ -130,13 +140,3 @@ def _describe(ending: int, settings: ToolSettings) -> str:
         interpreter.RAISED: "The code raised an exception.",
         interpreter.OUT_OF_MEMORY: f"The code met {memory}.",
     }.get(ending, f"The code ended with exit code {ending}.")
-
-
-def _cut(output: bytes, limit: int) -> str:
-    """Valid text of at most ``limit`` characters. The end is kept too: results and errors are there."""
-    text = output.decode(errors="replace").replace("\0", "\ufffd")
-    if len(text) <= limit:
-        return text
-    gap = f"\n[... cut from {len(text):,} characters ...]\n"
-    half = (limit - len(gap)) // 2
-    return f"{text[:half]}{gap}{text[-half:]}" if half > 0 else text[:limit]
