@@ -190,10 +190,15 @@ def test_a_paper_brings_the_scripts_that_belong_to_it(tmp_path):
     (tmp_path / "anc").mkdir()
     (tmp_path / "main.tex").write_text("\\documentclass{article}\\begin{document}my\\_run.gp\\end{document}")
     files = {"my_run.gp": "1", "other.py": "2", "make.sh": "3", "anc/a.g": 'Read("t.txt");', "anc/t.txt": "4"}
-    for name, text in (files | {"anc/big.g": "1" * 300_000}).items():
+    (tmp_path / "private").mkdir()
+    for name, text in (files | {"private/my_run.gp": "5"} | {"anc/big.g": "1" * 300_000}).items():
         (tmp_path / name).write_text(text)
     alone, whole = (read_source(it, 10**6, to_compile=True).shown for it in (tmp_path / "main.tex", tmp_path))
-    assert set(alone) == {"my_run.gp", "anc/a.g", "anc/t.txt", "anc/big.g"} == set(whole) - {"other.py"}
+    assert (
+        set(alone)
+        == {"my_run.gp", "anc/a.g", "anc/t.txt", "anc/big.g"}
+        == set(whole) - {"other.py", "private/my_run.gp"}
+    )
     assert "other.py" in whole and whole["anc/big.g"] == LEFT_OUT
 
 

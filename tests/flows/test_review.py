@@ -3,6 +3,8 @@
 import asyncio
 import json
 import random
+import shutil
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,8 @@ from simulation import Simulator
 from qedflow.core.config.settings import Settings
 from qedflow.core.frozen import sha256
 from qedflow.core.gate.planting import LEAD
+from qedflow.core.gate.scripts import Rerun
+from qedflow.core.journal.database import Journal
 from qedflow.core.output.folder import OutputFolder
 from qedflow.core.problems.problem import Problem
 from qedflow.flows.gate.referee_report import Submission, referee
@@ -20,6 +24,7 @@ from qedflow.reports.data.referee import RefereeReport
 from qedflow.reports.text.referee import report_lines
 from qedflow.simulator import model
 from qedflow.simulator.manuscripts import Truth, write_manuscript
+from qedflow.tools.sandbox.running import why_unavailable
 
 pytestmark = pytest.mark.slow
 
@@ -321,3 +326,22 @@ def test_an_objection_that_referees_repeat_is_a_flaw_though_each_was_dismissed(s
     report = review(manuscript(extra="It is clear.")).report
     assert report["recommendation"] == "major_revision"
     assert {(it["disposition"], it["repeated"]) for it in report["findings"]} == {("mistaken", True)}
+
+
+def test_a_papers_scripts_are_run_again_and_one_that_it_names_must_not_fail(simulator):
+    if not shutil.which("gp") or why_unavailable():
+        pytest.skip("It needs PARI/GP and the sandbox.")
+    Path("qedflow.toml").write_text("[gate]\npasses = 1\nscreening = false\n")
+    Path("anc").mkdir()
+    Path("anc/n.txt").write_text("2^32 + 1\n")
+    Path("anc/least_factor.gp").write_text('print(factor(read("n.txt"))[1, 1])')
+    Path("anc/the plot.m").write_text("plot(x)")
+    tex = manuscript(extra=r"The least factor is 641, by \texttt{least\_factor.gp}.")
+    report = review(tex, "--out", "out").report
+    assert report["accepted"] and any("the-plot.m is not checked" in line for line in report["unchecked"])
+    with closing(Journal.open(OutputFolder(Path("out")).journal("p"))) as journal:
+        assert journal.of_kind(Rerun)[0].runs[0].output == "641\n"
+    Path("anc/n.txt").write_text("1 / 0\n")
+    done = review(tex, "--out", "out")
+    assert done.code == 1 and "a script that it rests on fails" in done.report["ruling"]
+    assert "impossible inverse" in Path("out/p.report.txt").read_text()
