@@ -105,6 +105,7 @@ async def test_an_agent_has_no_secret_but_its_token_and_reaches_nothing_but_the_
         "privilege": "os.chown('problem.tex', 12345, 12345)",
         "bridge": "socket.create_connection(('127.0.0.1', int(os.environ['OPENAI_BASE_URL'][17:-3])))",
         "algebra": "import mpmath",
+        "tar": "subprocess.check_call('tar cf t problem.tex && tar xf t -C ~ && chmod +x t', shell=True)",
         "tex": r"subprocess.check_call(['pdflatex', r'\documentclass{article}\begin{document}x\stop'])",
     }
     script = f"""
@@ -123,7 +124,7 @@ json.dump([allowed, dict(os.environ)], open("seen", "w"))
         local.listen()
         await bench_for(tmp_path, simulator, [sys.executable, "-c", script], rlcr={"max_rounds": 1}).work()
     allowed, environment = json.loads(left_in(tmp_path / "out", "seen"))
-    assert allowed == ["bridge", "algebra", "tex"]
+    assert allowed == ["bridge", "algebra", "tar", "tex"]
     assert "the-models-key" not in str(environment) and len(environment["QEDFLOW_BRIDGE_TOKEN"]) > 20
 
 

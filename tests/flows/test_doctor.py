@@ -597,3 +597,13 @@ async def test_the_first_releases_prompts_pass_and_render_with_a_warning_of_what
     assert (last.status, {it.status for it in warnings}) == ("ok", {"warning"})
     assert any("no lemma is tested" in it.message for it in warnings)
     assert (await bench.work()).stop == "accepted"
+
+
+@pytest.mark.parametrize(
+    ("version", "named"), [(0, "Python, algebra, Lean and agents are off"), (2, "cannot run")]
+)
+def test_the_doctor_says_what_is_off_without_the_sandbox(monkeypatch, version, named):
+    monkeypatch.setattr(doctor_machine.landlock, "abi_version", lambda: version)
+    monkeypatch.setattr(doctor_machine.running, "why_unavailable", lambda: "The cause.")
+    found = doctor_machine.try_landlock()
+    assert named in found.message and found.fix == "The cause."

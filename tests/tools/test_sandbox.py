@@ -248,6 +248,7 @@ async def test_a_limit_holds_for_the_whole_tree(folder, command, limit, kind):
     assert len(done.output + done.errors) <= limit.get("output_bytes", 1000)
 
 
+@pytest.mark.slow
 async def test_reserved_addresses_shared_pages_and_ended_processes_are_free(folder):
     code = """import mmap, os, time
 reserved, held = mmap.mmap(-1, 2**36, mmap.MAP_PRIVATE, 0), b'x' * (40 << 20)
@@ -267,6 +268,7 @@ async def test_a_folder_over_its_limit_can_be_cleared_but_not_added_to(folder):
     assert (await sandboxed("sleep 0.1; rm a", folder, disk_mb=1)).limit_met is None
 
 
+@pytest.mark.slow
 async def test_what_it_leaves_can_be_listed_and_removed(folder):
     code = "import os\nos.mkdir('locked', 0)\nfor _ in range(1200): os.mkdir('a'); os.chdir('a')"
     await sandboxed([*PYTHON, code], folder)
@@ -294,6 +296,7 @@ async def test_a_detached_process_does_not_outlive_the_call(folder, ending):
     assert has_ended(process)
 
 
+@pytest.mark.slow
 async def test_a_detached_process_does_not_outlive_a_killed_caller(folder):
     driver = (
         "import asyncio, sys; from qedflow.tools.sandbox.running import *;"

@@ -85,6 +85,7 @@ def _profile(agent: AgentSettings, assignment: Assignment, space: Workspace) -> 
         "HOME": str(space.home),
         "TMPDIR": str(space.temporary),
         "GIT_CONFIG_NOSYSTEM": "1",  # Git stops at a configuration that it may not read.
+        "TAR_OPTIONS": "--no-same-owner",  # As root, tar fails where it may not set owners.
         "DO_NOT_TRACK": "1",
         "OPENAI_BASE_URL": assignment.url,
         "OPENAI_API_KEY": token,
