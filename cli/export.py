@@ -21,7 +21,7 @@ def export(
     ] = None,
     to: Annotated[
         Path | None,
-        typer.Option(metavar="FOLDER", help="Also copy each answer's .tex, .pdf and scripts there."),
+        typer.Option(metavar="FOLDER", help="Also copy each answer, its PDF and its scripts there."),
     ] = None,
     json: Json = False,
 ) -> None:
@@ -71,6 +71,7 @@ async def _export_problems(view: "RunView") -> tuple[list[str], list[str]]:
     from qedflow.core.clock import SystemClock
     from qedflow.core.journal.records import Phase, Status, Stop
     from qedflow.core.output.store import holds
+    from qedflow.core.problems.problem import Language
     from qedflow.flows.run.closing import close_problem
 
     supervised = view.folder.run_lock().holder() is not None
@@ -96,7 +97,7 @@ async def _export_problems(view: "RunView") -> tuple[list[str], list[str]]:
         else:
             if problem.damage is not None:
                 failures.append(f"{problem.id} was not exported: {problem.damage}")
-            elif not view.folder.pdf(problem.stem).exists():
+            elif problem.language is Language.LATEX and not view.folder.pdf(problem.stem).exists():
                 failures.append(
                     f"{problem.id} has its .tex but no PDF. Run qedflow doctor, then export again."
                 )
@@ -138,13 +139,16 @@ def _copy_answers(view: "RunView", to: Path) -> list[str]:
     hashes = {entry.id: entry.sha256 for entry in view.folder.read_results().problems}
     failures, files = [], view.folder.files_in(to)
     for problem in view.problems.values():
-        tex, pdf = view.folder.tex(problem.stem), view.folder.pdf(problem.stem)
+        tex, pdf = view.folder.answer(problem.stem, problem.language), view.folder.pdf(problem.stem)
         try:
             answer = tex.read_bytes()
             if hashlib.sha256(answer).hexdigest() != hashes.get(problem.id):
                 failures.append(f"{problem.id} was not copied: {tex} is not the answer in results.json.")
                 continue
-            copies = {to / pdf.name: pdf.read_bytes() if pdf.exists() else None, to / tex.name: answer}
+            copies = (
+                {to / pdf.name: pdf.read_bytes() if pdf.exists() else None} if tex.suffix == ".tex" else {}
+            )
+            copies[to / tex.name] = answer
             # Refused, since a copy of the user's file has no place in a folder that is to be submitted.
             for path, data in copies.items():
                 if files.is_foreign(path) and not (path.is_file() and path.read_bytes() == data):

@@ -13,7 +13,9 @@ from qedflow.cli.options import Config, IdKey, Split, StatementKey, reading
 def problems(
     source: Annotated[
         Path,
-        typer.Argument(metavar="INPUT", help="JSON, CSV, .xlsx, YAML, Parquet, .tex, .md, .txt or a folder."),
+        typer.Argument(
+            metavar="INPUT", help="JSON, CSV, .xlsx, YAML, Parquet, .tex, .md, .lean or a folder."
+        ),
     ],
     contest: Annotated[
         bool, typer.Option("--contest", help="Repair faults and warn, as an unattended run does.")
@@ -30,6 +32,7 @@ def problems(
     from rich.text import Text
 
     from qedflow.core.config.loading import find_config, load_input_settings
+    from qedflow.core.lean.commands import theorem_of
     from qedflow.core.problems.reader import read_problems
     from qedflow.reports.text.listing import inert
 
@@ -39,7 +42,8 @@ def problems(
     for warning in found.warnings:
         typer.echo(f"Warning: {inert(warning, keep='')}", err=True)
     if as_json:
-        typer.echo(json.dumps([{"id": p.id, "latex": p.latex} for p in found.problems], indent=2))
+        listing = [p.model_dump(include={"id", "latex", "language"}) for p in found.problems]
+        typer.echo(json.dumps(listing, indent=2))
         return
     console = Console()
     table = Table(box=None, pad_edge=False)
@@ -48,8 +52,15 @@ def problems(
     table.add_column("Characters", justify="right")
     table.add_column("Statement", overflow="fold")
     for problem in found.problems:
-        opening = _shortened(" ".join(problem.latex.split()))
-        cells = (_shortened(problem.id), f"{problem.stem}.tex", f"{len(problem.latex):,}", opening)
+        opening = _shortened(
+            theorem_of(problem.latex) if problem.in_lean else " ".join(problem.latex.split())
+        )
+        cells = (
+            _shortened(problem.id),
+            problem.stem + problem.language.suffix,
+            f"{len(problem.latex):,}",
+            opening,
+        )
         encodable = (inert(cell, keep="").encode(console.encoding, "backslashreplace") for cell in cells)
         table.add_row(*(Text(cell.decode(console.encoding)) for cell in encodable))
     console.print(table)

@@ -87,7 +87,7 @@ def run(
     input: Annotated[
         str,
         typer.Argument(
-            help="Problems: JSON, CSV, .xlsx, YAML, Parquet, .tex, .md, .txt or a folder. May be s3://."
+            help="Problems: JSON, CSV, .xlsx, YAML, Parquet, .tex, .md, .lean or a folder. May be s3://."
         ),
     ],
     out: Annotated[

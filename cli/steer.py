@@ -218,12 +218,15 @@ def _text(text: str | None, file: Path | None) -> str:
 def _problems(place: "Place", given: str, flags: dict[str, dict[str, object]]) -> list["Problem"]:
     """A statement that is given as text has no id yet. A mistyped file's name is never taken for one."""
     from qedflow.cli.terminal import warn
-    from qedflow.core.problems.problem import Problem
+    from qedflow.core.problems.lean_problems import looks_like_lean
+    from qedflow.core.problems.problem import Language, Problem
     from qedflow.core.problems.reader import read_problems
 
     exists = os.path.exists(given)  # noqa: PTH110  Path.exists raises for a long text.
     if given == "-" or not (exists or _FILE_NAME.fullmatch(given)):
-        return [Problem.model_construct(id="", latex=_text(given, None).strip(), stem="")]
+        text = _text(given, None).strip()
+        language = Language.LEAN if looks_like_lean(text) else Language.LATEX
+        return [Problem.model_construct(id="", latex=text, stem="", language=language)]
     found = read_problems(Path(given), place.look().settings.input.model_copy(update=flags.get("input")))
     warn(*found.warnings)
     return list(found.problems)

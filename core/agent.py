@@ -17,6 +17,8 @@ class Assignment(Frozen):
     task: str
     files: dict[str, str | None]
     """What the working folder holds at the round's start. None removes a file."""
+    manuscript: str = MANUSCRIPT
+    """The file that it is to leave."""
     context: dict[str, bytes] = {}
     """The files of the folder ``context`` in it."""
     url: str

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from qedflow.core.agent import MANUSCRIPT, STATUS
 from qedflow.core.chat import ToolCall
 from qedflow.core.frozen import Frozen
-from qedflow.simulator import readers, writers
+from qedflow.simulator import lean, readers, writers
 from qedflow.simulator.calls import SimulatedCall, filler, seeded_rng
 from qedflow.simulator.manuscripts import Labelled, Truth
 from qedflow.simulator.options import Options
@@ -61,7 +61,10 @@ class Thought(Frozen):
 def think(options: Options, call: SimulatedCall) -> Thought:
     conversation = [(message.role, message.content) for message in call.messages]
     rng = seeded_rng(options.seed, call.problem, call.task, call.role, conversation)
-    content, truth = ROLES.get(call.role, writers.solve)(options, call, rng)
+    if in_lean := lean.is_lean(call):
+        content, truth = lean.reply(options, call), Truth.SOUND  # Only Lean can say.
+    else:
+        content, truth = ROLES.get(call.role, writers.solve)(options, call, rng)
     calls: tuple[ToolCall, ...] = ()
     if call.role == "doctor":
         content = " ".join(re.findall(r"Code word: (\w+)", call.question)) or "ready"
@@ -70,6 +73,8 @@ def think(options: Options, call: SimulatedCall) -> Thought:
     elif shell := next((name for name in call.tools if name in _SHELLS), None):
         calls = _next_command(call, shell, content)
         content = "" if calls else f"The simulated paper is in {MANUSCRIPT}."
+    elif in_lean and (calls := lean.tool_calls(call, content)):
+        content = ""
     return Thought(reasoning=filler(rng, options.reasoning_size), content=content, truth=truth, calls=calls)
 
 
@@ -81,6 +86,8 @@ def _next_command(call: SimulatedCall, name: str, reply: str) -> tuple[ToolCall,
         "cat problem.tex",
         f"printf '%s\\n' {shlex.quote(manuscript)} > {MANUSCRIPT} && echo {status} > {STATUS}",
     )
+    if lean.is_lean(call):
+        lines = ("cat problem.lean", f"printf %s {shlex.quote(lean.source_in(reply))} > manuscript.lean")
     since_the_task = itertools.takewhile(lambda message: message.role != "user", reversed(call.messages))
     done = sum(message.role == "tool" for message in since_the_task)
     return tuple(

@@ -76,6 +76,8 @@ class ProblemScript(Strict):
     """Something sound can be written up as a partial result."""
     cites: Annotated[str, Field(pattern=r"^[0-9]{4}\.[0-9]{4,5}$")] | None = None
     """The arXiv id of an invented paper that its manuscripts rest on. Unset, nothing needs looking up."""
+    lean_answer: str = "0"
+    """What it fills in where a Lean problem asks for an answer."""
 
 
 class Options(Strict):

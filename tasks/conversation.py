@@ -19,6 +19,7 @@ from qedflow.serving.client.call import Call
 from qedflow.tasks.computing import algebra_tools, fix_algebra_tools
 from qedflow.tasks.context import with_context
 from qedflow.tasks.desk import Desk, make_request
+from qedflow.tasks.lean.tool import LEAN
 from qedflow.tasks.toolbox import CONTEXT_TOOLS, offered, paper_read, use
 from qedflow.tasks.workspace import Change, Workspace
 
@@ -93,6 +94,8 @@ def make_call(
         and desk.recorder.state.context.documents
     ):
         tools += CONTEXT_TOOLS
+    if desk.problem.in_lean and role in WORKER_ROLES and desk.settings.endpoints[endpoint].tools:
+        tools += (LEAN,)
     request = make_request(desk.settings, desk.problem.id, key, role, endpoint, messages, tools)
     return Call(request, endpoint, _PRIORITIES.get(role, Priority.GATE))
 

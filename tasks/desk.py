@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, get_type_hints
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast, get_type_hints
 
 from qedflow.core.chat import Message, Request, ToolSpec
 from qedflow.core.clock import Clock
@@ -17,10 +17,12 @@ from qedflow.core.journal.database import Journal
 from qedflow.core.journal.problem_state import ProblemState
 from qedflow.core.journal.recorder import Recorder
 from qedflow.core.journal.records import StepResult
+from qedflow.core.lean.commands import has_library, imports_of
+from qedflow.core.lean.statements import STATEMENT_KEY, StatementCheck
 from qedflow.core.ports import Agent, Algebra, Compiler, Executor, Inbox, Lean, Literature, S, Sandbox, Store
 from qedflow.core.problems.problem import Problem
 from qedflow.core.scheduling.time_budget import TimeBudget
-from qedflow.prompts.library import Prompts
+from qedflow.prompts.library import TEMPLATES, Prompts
 from qedflow.serving.client.model_client import ModelClient
 from qedflow.tasks.export import Exporter
 
@@ -105,8 +107,27 @@ class Desk:
             raise OutOfTimeError("A new attempt could not be written and checked before the deadline.")
 
     def prompt(self, template: str, **values: object) -> str:
-        shared = {"problem": self.problem.latex, "max_pages": self.settings.latex.max_pages}
+        """For a Lean problem, ``lean_NAME`` takes the place of ``NAME`` where there is one."""
+        shared: dict[str, object] = {
+            "problem": self.problem.latex,
+            "max_pages": self.settings.latex.max_pages,
+        }
+        if self.problem.in_lean:
+            template = f"lean_{template}" if (TEMPLATES / f"lean_{template}.j2").exists() else template
+            checked, imports = (
+                self.journal.find(StatementCheck, STATEMENT_KEY),
+                imports_of(self.problem.latex),
+            )
+            shared |= {
+                "lean_version": checked.version if checked else "",
+                "imports": imports,
+                "has_library": has_library(imports),
+            }
         return self.prompts.render(template, **shared, **values)
+
+    async def screened(self) -> Sequence[Screening]:
+        """A Lean problem has no referees, so it neither starts their screening nor waits for it."""
+        return () if self.problem.in_lean else await self.screenings()
 
     def family(self, endpoint: str) -> str:
         """Empty for an endpoint that a journal names and the settings no longer have."""
@@ -147,12 +168,15 @@ Body = Callable[Concatenate[Desk, str, P], Awaitable[S]]
 Step = Callable[Concatenate[Desk, str, P], Coroutine[Any, Any, S]]
 
 
-def step(name: str, *, void_on: Errors = ()) -> Callable[[Body[P, S]], Step[P, S]]:
+def step(
+    name: str, *, void_on: Errors = (), in_lean: Callable[..., Awaitable[StepResult]] | None = None
+) -> Callable[[Body[P, S]], Step[P, S]]:
     """Run the function once per key, ever: later calls get the journal's result.
 
     The key must come from lineage (which round, which check), so that a resumed strategy asks for the
     same one. Step results among the arguments become the step's edges in the graph.
     An error in ``void_on`` is journaled too, as a result that has only its ``fault``.
+    For a Lean problem, ``in_lean`` runs in the function's place, with the same arguments and type of result.
     """
 
     def decorate(function: Body[P, S]) -> Step[P, S]:
@@ -167,7 +191,8 @@ def step(name: str, *, void_on: Errors = ()) -> Callable[[Body[P, S]], Step[P, S
                     return finished
                 started_at = desk.clock.now()
                 try:
-                    result = await function(desk, key, *args, **kwargs)
+                    work = cast("Body[P, S]", in_lean) if in_lean and desk.problem.in_lean else function
+                    result = await work(desk, key, *args, **kwargs)
                 except void_on as error:
                     result = result_type.model_validate({"fault": str(error)})
                 stamp = {"key": key, "step": name, "after": after, "started_at": started_at}

@@ -12,7 +12,7 @@ from qedflow.core.gate.outcomes import ProblemOutcome
 from qedflow.core.gate.scripts import shipped_files
 from qedflow.core.journal.problem_state import ProblemState
 from qedflow.core.journal.records import StepResult
-from qedflow.core.output.blank import blank_pdf, blank_tex
+from qedflow.core.output.blank import blank_answer, blank_pdf
 from qedflow.core.output.folder import SCRIPTS
 from qedflow.core.output.results import Answer, Entry, explain, shipping_order
 from qedflow.core.ports import Compiler, Store
@@ -59,6 +59,10 @@ class Exporter:
             shipped = self.store.shipped(self.problem.id)
             for answer, draft in shipping_order(self.state, self.run):
                 tex = self.store.journal.text(draft.sha256)
+                if draft.in_lean:
+                    return self._keep_shipped(
+                        answer, f"-- {INCOMPLETE}\n" * (answer is Answer.DRAFT) + tex, shipped
+                    )
                 tex = with_notice(tex, INCOMPLETE) if answer is Answer.DRAFT else tex
                 if shipped and (shipped.sha256, shipped.human_input) == (sha256(tex), self.state.human_input):
                     return self._describe(answer, tex, shipped.pages)
@@ -72,7 +76,9 @@ class Exporter:
                         return self._ship(answer, tex, typeset.pages, typeset.pdf)
                     self._unshippable.add(draft.sha256)
             simulated = self.simulated or self.state.simulated
-            tex = blank_tex(self.problem.id, simulated=simulated)
+            tex = blank_answer(self.problem.id, self.problem.language, simulated=simulated)
+            if self.problem.in_lean:
+                return self._keep_shipped(Answer.BLANK, tex, shipped)
             if shipped is not None and shipped.sha256 == sha256(tex):
                 return self._describe(Answer.BLANK, tex, 1)
             return self._ship(Answer.BLANK, tex, 1, blank_pdf(self.problem.id, simulated=simulated))
@@ -101,6 +107,12 @@ class Exporter:
             log.warning("No PDF could be made for %s: %r", self.problem.stem, error)
             return None
 
+    def _keep_shipped(self, answer: Answer, source: str, shipped: Entry | None) -> Entry:
+        """A Lean file, which has no pages and no PDF."""
+        if shipped is not None and shipped.sha256 == sha256(source):
+            return self._describe(answer, source, None)
+        return self._ship(answer, source, None, None)
+
     def _ship(self, answer: Answer, tex: str, pages: int | None, pdf: bytes | None) -> Entry:
         self.store.ship(self._entry(answer, tex, pages), tex, pdf)
         return self._describe(answer, tex, pages)
@@ -120,15 +132,16 @@ class Exporter:
 
     def _entry(self, answer: Answer, tex: str, pages: int | None) -> Entry:
         ruling = self.state.rulings.get(sha256(tex))
-        told = {"checked_by", "own_family_only", "unchecked_citations", "conditions", "unchecked"}
+        told = {"checked_by", "own_family_only", "unchecked_citations", "conditions", "unchecked", "lean"}
         passed = answer in (Answer.ACCEPTED, Answer.PARTIAL)
         said = ruling.model_dump(include=told) if ruling else {}
         unseen = (record.notice for record in self.state.context.unseen.values())
+        scripts = {} if self.problem.in_lean else shipped_files(tex)
         return Entry(
             **said | {"unchecked": (*said.get("unchecked", ()), *unseen)},
             id=self.problem.id,
-            file=f"{self.problem.stem}.tex",
-            scripts=tuple(f"{self.problem.stem}{SCRIPTS}/{name}" for name in shipped_files(tex)),
+            file=self.problem.stem + self.problem.language.suffix,
+            scripts=tuple(f"{self.problem.stem}{SCRIPTS}/{name}" for name in scripts),
             state=self.state.phase,
             answer=answer,
             outcome=self.state.outcome_of(self.state.drafts[sha256(tex)]) if passed else ProblemOutcome.NONE,

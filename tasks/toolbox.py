@@ -20,6 +20,7 @@ from qedflow.prompts.library import quoted
 from qedflow.tasks.computing import PYTHON, algebra_tools, compute
 from qedflow.tasks.desk import Desk
 from qedflow.tasks.workspace import Change, Workspace
+from qedflow.tasks.lean.tool import LEAN, compile_for_worker
 
 _MOST_HITS = 30
 
@@ -123,6 +124,8 @@ async def _dispatch(desk: Desk, call: ToolCall, request: Request) -> str:
         return _list_context(desk)
     arguments = _arguments(call)
     size = desk.settings.tools.output_characters
+    if call.name == LEAN.name:
+        return await compile_for_worker(desk, _text(arguments, "code"))
     if call.name == SEARCH_CONTEXT.name:
         return (await _search_context(desk, _text(arguments, "query"), size))[:size]
     if call.name == READ_CONTEXT.name:

@@ -28,6 +28,7 @@ Role = Literal[
     "lemma",
     "lemma_review",
     "grade",
+    "lean_answer",
 ]
 WORKER_ROLES = ("solve", "polish", "partial", "plan", "lemma")
 """They write. Every other role checks, and is never given the user's context."""
@@ -49,6 +50,7 @@ _ROLE_FOLLOWS: dict[Role, Role] = {
     "repair_check": "referee",
     "plant": "referee",
     "grade": "referee",
+    "lean_answer": "scope",
 }
 """A role with no settings of its own takes these."""
 

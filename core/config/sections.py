@@ -465,6 +465,8 @@ class LeanSettings(Section):
     """For one Lean process."""
     processes: PositiveInt = 2
     """How many Lean processes a run has at once."""
+    automation: bool = True
+    """Try Lean's own tactics on a Lean problem, and on each of its lemmas, before asking a model."""
 
 
 class NotifySettings(Section):

@@ -66,23 +66,24 @@ def _work(state: ProblemState, journal: Journal, replaced: bool) -> Iterator[tup
     """Each text, after its name and what it is."""
     assert state.opening is not None
     about = "The old statement." if replaced else "The problem that this one follows."
-    yield "problem.tex", about, state.opening.problem.latex
+    suffix = state.opening.problem.language.suffix
+    yield f"problem{suffix}", about, state.opening.problem.latex
     if passed := state.accepted or state.partial:
         conditions = " ".join(state.rulings[passed.sha256].conditions)
         about = f"Its answer, which had passed the checks ({state.outcome_of(passed)}). {conditions}"
-        yield "proof.tex", about.strip(), journal.text(passed.sha256)
+        yield f"proof{suffix}", about.strip(), journal.text(passed.sha256)
     if state.accepted is None and (draft := state.best_draft) and draft is not passed:
-        yield "draft.tex", "Its best draft, which was not accepted.", journal.text(draft.sha256)
+        yield f"draft{suffix}", "Its best draft, which was not accepted.", journal.text(draft.sha256)
         if findings := state.open_findings(draft):
             yield "objections.txt", "What stands against that draft.", "\n\n".join(map(str, findings))
     lemmas = [
-        f"Lemma. {it.lemma.statement}\n\nProof. {journal.text(it.proof)}"
+        it.source or f"Lemma. {it.lemma.statement}\n\nProof. {journal.text(it.proof)}"
         for it in state.notebook.lemmas.values()
         if it.proof is not None
     ]
     if lemmas:
         yield (
-            "lemmas.tex",
+            f"lemmas{suffix}",
             "Its lemmas that passed review. Each may use those before it.",
             "\n\n".join(lemmas),
         )

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from qedflow.core.gate.checks import CHECK_NAMES, Check, Lens, Ruling, Verdict
-from qedflow.core.gate.claims import accepted
+from qedflow.core.gate.checks import ANSWER_CHECK, CHECK_NAMES, LEAN_CHECK, Check, Lens, Ruling, Verdict
+from qedflow.core.gate.claims import accepted, verified
 from qedflow.core.gate.findings import READING, REJECTION, Finding
 from qedflow.core.gate.ledger import Disposition, Ledger
 from qedflow.core.gate.planting import Measurement
@@ -25,6 +25,7 @@ _FLAWS = {
 _MAY_NOT_TELL = ("citations", "sanity", "reprove")
 """Not every statement can be looked up, tested or proved again. The ruling says so, and referees make up."""
 _REPEATS = 3
+_FOR_ALL_TRIES = ("review", LEAN_CHECK)
 
 
 class Seat(NamedTuple):
@@ -74,7 +75,8 @@ def rule(
     own = [
         check
         for check in checks
-        if check.sha256 == draft.sha256 and (check.key.startswith(terms.lineage) or check.role == "review")
+        if check.sha256 == draft.sha256
+        and (check.key.startswith(terms.lineage) or check.role in _FOR_ALL_TRIES)
     ]
     measured = [it for it in measurements if it.key.startswith(terms.lineage)]
     repeated = repeated_objection(own)
@@ -91,6 +93,9 @@ def rule(
     def refused(why: str, *, mendable: bool = False) -> Ruling:
         return ruling.model_copy(update={"reason": f"Not accepted: {why}", "mendable": mendable})
 
+    if draft.in_lean:
+        why = terms.refusal or _unverified(terms, own) or _objection(draft, terms, ledger, repeated)
+        return refused(why) if why else verified(ruling, own)
     if why := _objection(draft, terms, ledger, repeated):
         return refused(why)
     if terms.occasion is Occasion.RUN and (gaps := ledger.having(draft.sha256, Disposition.REPAIR_CHECKED)):
@@ -100,6 +105,19 @@ def rule(
     if why := _missing_check(draft, terms, own, ledger) or _missing_pass(draft, terms, own, measured):
         return refused(why)
     return accepted(ruling, draft, terms, own, measured, ledger, premises)
+
+
+def _unverified(terms: GateTerms, own: Sequence[Check]) -> str | None:
+    """Only a pass counts: no adjudicator can dismiss what Lean says, or an objection to an answer."""
+    judged = [check for check in own if check.role == LEAN_CHECK]
+    if not judged or not all(check.passed for check in judged):
+        said = (finding.message for check in judged for finding in check.findings)
+        return " ".join(("Lean did not verify it.", *said))
+    readings = [check for check in own if check.role == ANSWER_CHECK]
+    needed = max(1, terms.answer_checks) if any(check.subject for check in judged) else 0
+    if any(check.objects for check in readings) or sum(check.passed for check in readings) < needed:
+        return "Lean verified it, but its answer may only restate the question."
+    return None
 
 
 def _objection(draft: Draft, terms: GateTerms, ledger: Ledger, repeated: Finding | None) -> str | None:

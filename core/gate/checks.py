@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable
 from enum import StrEnum
+from typing import Final
 
 from qedflow.core.gate.citations import Citation, CitationStatus
 from qedflow.core.gate.findings import Finding, Severity
-from qedflow.core.gate.outcomes import ProblemOutcome, Stance
+from qedflow.core.gate.outcomes import LeanStatus, ProblemOutcome, Stance
 from qedflow.core.journal.records import StepResult
 from qedflow.core.wording import plural
 
+LEAN_CHECK: Final = "lean"
+ANSWER_CHECK: Final = "lean_answer"
 CHECK_NAMES = {
     "scope": "comparison with the question",
     "citations": "citation check",
@@ -19,6 +22,8 @@ CHECK_NAMES = {
     "exposition": "check of the writing",
     "fidelity": "comparison with the original",
     "lemma_review": "review of a lemma",
+    LEAN_CHECK: "check by Lean's kernel",
+    ANSWER_CHECK: "check of the answer",
 }
 """What users call the check of each role, where that is not the role itself."""
 
@@ -199,6 +204,7 @@ class Ruling(StepResult):
     """The key of an admission that does not count as a try, since its checks were all void."""
     closed_under: str = ""
     """The digest of settings under which the problem gets no further try."""
+    lean: LeanStatus | None = None
 
     def headline(self) -> str:
         return self.reason

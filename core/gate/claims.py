@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from qedflow.core.gate.checks import CHECK_NAMES, Check, Ruling, Verdict
+from qedflow.core.gate.checks import ANSWER_CHECK, CHECK_NAMES, LEAN_CHECK, Check, Ruling, Verdict
 from qedflow.core.gate.citations import CitationStatus
 from qedflow.core.gate.ledger import Disposition, Ledger
-from qedflow.core.gate.outcomes import ProblemOutcome, Stance
+from qedflow.core.gate.outcomes import LeanStatus, ProblemOutcome, Stance
 from qedflow.core.gate.planting import Measurement
 from qedflow.core.gate.terms import GateTerms
 from qedflow.core.search.drafts import Draft
@@ -20,6 +20,7 @@ _ACCEPTED_AS = {
 }
 _ANSWERS = {Stance.YES: ", with the answer yes", Stance.NO: ", with the answer no"}
 _MOST_NAMED = 8
+_LONGEST_ANSWER = 200
 
 
 def accepted(
@@ -81,6 +82,26 @@ def accepted(
         *([f"It rests on {plural(len(granted), 'granted premise')}."] if granted else ()),
     ]
     return ruling.model_copy(update={"reason": " ".join(sentences)})
+
+
+def verified(ruling: Ruling, own: Sequence[Check]) -> Ruling:
+    """The ruling, as the acceptance of a Lean file."""
+    judged = next(check for check in own if check.role == LEAN_CHECK)
+    readers = [check.model for check in own if check.role == ANSWER_CHECK and check.passed]
+    reason = f"Proved. {judged.model} verified it against the given statement, with only the standard axioms."
+    if readers:
+        answer, models = " ".join(judged.subject.split()), listed(dict.fromkeys(readers))
+        shown = answer if len(answer) <= _LONGEST_ANSWER else f"{answer[:_LONGEST_ANSWER]}..."
+        reason += f" {plural(len(readers), 'check')} by {models} found its answer explicit: {shown}"
+    return ruling.model_copy(
+        update={
+            "accepted": True,
+            "reason": reason,
+            "outcome": ProblemOutcome.PROVED,
+            "checked_by": tuple(dict.fromkeys((judged.model, *readers))),
+            "lean": LeanStatus.VERIFIED,
+        }
+    )
 
 
 def _readings_guessed(own: Sequence[Check]) -> Iterator[str]:

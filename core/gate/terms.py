@@ -7,6 +7,7 @@ from enum import StrEnum
 from qedflow.core.config.roles import Role
 from qedflow.core.config.settings import GateSettings, Settings
 from qedflow.core.frozen import Frozen
+from qedflow.core.gate.checks import LEAN_CHECK
 from qedflow.core.gate.findings import Finding
 from qedflow.core.gate.ledger import Disposition, Ledger
 from qedflow.core.gate.planting import Measurement
@@ -14,6 +15,8 @@ from qedflow.core.gate.screening import Screening
 from qedflow.core.journal.records import StepResult
 from qedflow.core.search.drafts import Draft, Purpose
 from qedflow.core.wording import listed, plural
+
+ANSWER_CHECKS = 2
 
 
 class Occasion(StrEnum):
@@ -57,6 +60,8 @@ class GateTerms(StepResult):
     hurried: bool = False
     """The deadline is near, so its checks run side by side."""
     closed_under: str = ""
+    answer_checks: int = 0
+    """In Lean, the fresh readings that must each find a filled-in answer explicit."""
 
     @property
     def lineage(self) -> str:
@@ -66,6 +71,8 @@ class GateTerms(StepResult):
     @property
     def reviews_needed(self) -> str:
         """In words."""
+        if LEAN_CHECK in self.checks:
+            return "Lean's judge"
         each = (f"{plural(quota.passes, 'review')} by {quota.family} models" for quota in self.seats)
         return listed(each) or "1 review"
 
@@ -124,6 +131,8 @@ def admit(
 ) -> GateTerms:
     """The first ``uncounted`` tries do not count toward ``gate.max_tries``."""
     gate, tries = settings.gate, [admission for admission in earlier if not admission.refusal]
+    if draft.in_lean:
+        return _lean_terms(draft, tries, ledger)
     failed = [measurement for measurement in measurements if gate.screening and not measurement.trusted]
     judges = [settings.endpoints[name] for name in fit_judges(settings, screenings)]
     judges = [judge for judge in judges if all(judge.model not in it.models for it in failed)]
@@ -175,4 +184,20 @@ def admit(
         other_family=gate.other_family,
         objections=tuple(ledger.having(draft.sha256, Disposition.CARRIED, Disposition.OPEN)),
         closed_under=settings.digest if left == 1 else "",
+    )
+
+
+def _lean_terms(draft: Draft, tries: Sequence[GateTerms], ledger: Ledger) -> GateTerms:
+    """No setting eases them. Tries have no cap, since a kernel does not pass a wrong proof by luck."""
+    if not (draft.shippable and draft.complete):
+        why = "it still has sorry." if draft.shippable else "it does not compile."
+        return GateTerms(sha256=draft.sha256, refusal=why)
+    if any(admission.sha256 == draft.sha256 for admission in tries):
+        return GateTerms(sha256=draft.sha256, refusal="exactly this text has been judged already.")
+    return GateTerms(
+        sha256=draft.sha256,
+        number=1 + len(tries),
+        checks=(LEAN_CHECK,),
+        answer_checks=ANSWER_CHECKS,
+        objections=tuple(it for it in ledger.having(draft.sha256, Disposition.CARRIED) if it.from_person),
     )

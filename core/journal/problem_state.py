@@ -201,6 +201,10 @@ class ProblemState:
         )
 
     @property
+    def in_lean(self) -> bool:
+        return self.opening is not None and self.opening.problem.in_lean
+
+    @property
     def human_input(self) -> bool:
         return any(instruction.verb.is_help for instruction in self.instructions)
 

@@ -23,6 +23,7 @@ from qedflow.core.journal.records import (
     StepResult,
     ToolResult,
 )
+from qedflow.core.lean.statements import StatementCheck
 from qedflow.core.search.breaker import Breaker
 from qedflow.core.search.drafts import Draft, Written
 from qedflow.core.search.notebook import DeadEnd
@@ -37,6 +38,7 @@ _TYPES: tuple[type[Record], ...] = (
     *(RepairCheck, Planting, Measurement, Rerun),
     *(CitationList, Resolution, Fetched, SourceReading, Recollections),
     *(Context, FiguresUnseen, PremiseUse),
+    StatementCheck,
 )
 RECORD_TYPES = {record_type.row_kind: record_type for record_type in _TYPES}
 

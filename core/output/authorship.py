@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 from qedflow.core.errors import InputError, JournalError
 from qedflow.core.journal.database import Journal
-from qedflow.core.output.blank import blank_pdf, blank_tex
+from qedflow.core.output.blank import blank_answer, blank_pdf
 from qedflow.core.output.own_files import Author
+from qedflow.core.problems.problem import Language
 
 if TYPE_CHECKING:
     from qedflow.core.output.folder import OutputFolder
@@ -33,7 +34,7 @@ class Authorship:
         self._run = run
 
     def __call__(self, path: Path, data: bytes) -> Author:
-        if path.suffix == ".tex":
+        if path.suffix in (".tex", ".lean"):
             return Author.QEDFLOW if self._is_our_tex(path.stem, data) else Author.OTHER
         if path.suffix == ".pdf":
             return Author.QEDFLOW if self._is_our_pdf(path, data) else Author.OTHER
@@ -49,7 +50,7 @@ class Authorship:
 
     def _is_our_tex(self, stem: str, data: bytes) -> bool:
         name, digest = self._ids.get(stem, stem), hashlib.sha256(data).hexdigest()
-        if data in (blank_tex(name).encode(), blank_tex(name, simulated=True).encode()):
+        if data in (blank_answer(name, it, simulated=s).encode() for it in Language for s in (False, True)):
             return True
         with suppress(JournalError), closing(Journal.open(self._run.journal(stem))) as journal:
             journal.text(digest)

@@ -2,10 +2,13 @@
 
 import textwrap
 from functools import lru_cache
+from pathlib import Path
 
+from qedflow.core.problems.problem import Language
 from qedflow.core.wording import printable
 
 MARK = "% qedflow: blank answer\n"
+_LEAN_MARK = "-- qedflow: blank answer\n"
 _DECLINE = "No solution is submitted for this problem."
 _SIMULATED = "This run was simulated, and says nothing about mathematical ability."
 
@@ -22,6 +25,18 @@ def blank_tex(problem_id: str, *, simulated: bool = False) -> str:
 
     body = "\n\n".join(rf"\noindent {escaped(line)}" for line in _lines(problem_id, simulated))
     return f"{MARK}\\documentclass[11pt]{{article}}\n\\begin{{document}}\n{body}\n\\end{{document}}\n"
+
+
+def blank_answer(problem_id: str, language: Language, *, simulated: bool = False) -> str:
+    """Lean's has only comments, so no checker can take it for a proof."""
+    if language is Language.LEAN:
+        return _LEAN_MARK + "".join(f"-- {line}\n" for line in _lines(problem_id, simulated))
+    return blank_tex(problem_id, simulated=simulated)
+
+
+def is_blank(answer: Path) -> bool:
+    with answer.open("rb") as file:
+        return file.read(len(_LEAN_MARK)).startswith((MARK.encode(), _LEAN_MARK.encode()))
 
 
 def blank_pdf(problem_id: str, *, simulated: bool = False) -> bytes:

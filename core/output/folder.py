@@ -16,6 +16,7 @@ from qedflow.core.output.locks import Lock
 from qedflow.core.output.manifest import FORMAT, Manifest
 from qedflow.core.output.own_files import OwnFiles
 from qedflow.core.output.results import Entry, Results
+from qedflow.core.problems.problem import Language
 
 SCRIPTS = ".scripts"
 
@@ -121,8 +122,11 @@ class OutputFolder:
     def log(self, name: str) -> Path:
         return self.state / "logs" / f"{name}.log"
 
+    def answer(self, stem: str, language: Language) -> Path:
+        return self.root / f"{stem}{language.suffix}"
+
     def tex(self, stem: str) -> Path:
-        return self.root / f"{stem}.tex"
+        return self.answer(stem, Language.LATEX)
 
     def pdf(self, stem: str) -> Path:
         return self.root / f"{stem}.pdf"
@@ -130,14 +134,25 @@ class OutputFolder:
     def scripts(self, stem: str) -> Path:
         return self.root / f"{stem}{SCRIPTS}"
 
-    def draft(self, stem: str) -> Path:
-        return self.root / "drafts" / f"{stem}.tex"
+    def draft(self, stem: str, language: Language = Language.LATEX) -> Path:
+        return self.root / "drafts" / f"{stem}{language.suffix}"
 
     def draft_findings(self, stem: str) -> Path:
         return self.root / "drafts" / f"{stem}.findings.txt"
 
     def partial(self, stem: str) -> Path:
         return self.root / "drafts" / "partial" / f"{stem}.tex"
+
+    def files_of(self, stem: str, language: Language) -> list[Path]:
+        """All that a problem may have outside ``state/``."""
+        return list(self.names_when_set_aside(stem, language))
+
+    def names_when_set_aside(self, stem: str, language: Language) -> dict[Path, str]:
+        answer, drafts = self.answer(stem, language), (self.draft(stem, language), self.draft_findings(stem))
+        names = {answer: answer.name}
+        if language is Language.LATEX:
+            names |= {self.pdf(stem): f"{stem}.pdf", self.partial(stem): f"partial-{stem}.tex"}
+        return names | {path: f"draft-{path.name}" for path in drafts}
 
     def journal(self, stem: str) -> Path:
         return self.state / "journals" / f"{stem}.db"

@@ -1,12 +1,14 @@
 """``state/run.json``: what the processes of a run share, fixed at its first start."""
 
 from pathlib import Path
+from typing import Self
 
 from pydantic import JsonValue
 
 from qedflow.core.clock import Deadline
 from qedflow.core.context.sources import ContextSource
 from qedflow.core.frozen import Frozen
+from qedflow.core.problems.problem import Language, Problem, StoredLanguage
 
 FORMAT = 1
 ASKED_VARIABLE = "_QEDFLOW_ASKED_AT"
@@ -18,6 +20,11 @@ LATEST_END_VARIABLE = "_QEDFLOW_LATEST_END"
 class ListedProblem(Frozen):
     id: str
     stem: str
+    language: StoredLanguage = Language.LATEX
+
+    @classmethod
+    def of(cls, problem: Problem) -> Self:
+        return cls(id=problem.id, stem=problem.stem, language=problem.language)
 
 
 class Variable(Frozen):

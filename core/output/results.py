@@ -13,6 +13,7 @@ from qedflow.core.gate.ledger import Disposition, Ledger
 from qedflow.core.gate.outcomes import LeanStatus, ProblemOutcome
 from qedflow.core.journal.problem_state import ProblemState
 from qedflow.core.journal.records import Phase, Stop
+from qedflow.core.problems.problem import Language
 from qedflow.core.search.drafts import Draft
 from qedflow.core.steering.instructions import Verb
 from qedflow.core.wording import listed, plural
@@ -50,6 +51,10 @@ class Entry(Frozen):
     lean: LeanStatus | None = None
     simulated: bool = False
 
+    @property
+    def language(self) -> Language:
+        return Language.LEAN if self.file.endswith(Language.LEAN.suffix) else Language.LATEX
+
     @model_validator(mode="before")
     @classmethod
     def _outcome_from_answer(cls, values: object) -> object:
@@ -80,7 +85,10 @@ def shipping_order(state: ProblemState, run: RunSettings) -> Iterator[tuple[Answ
             yield Answer.PARTIAL, state.partial
     if run.export is ExportPolicy.DRAFT and not state.replaced:
         for draft in reversed(state.solutions):
-            if draft.shippable and not any(it.from_person for it in state.ledger.flaws_in(draft.sha256)):
+            rejected = any(it.from_person for it in state.ledger.flaws_in(draft.sha256))
+            # Lean has said for certain that such a file is no proof.
+            no_proof = draft.in_lean and (not draft.complete or state.ledger.to_repair(draft.sha256))
+            if draft.shippable and not rejected and not no_proof:
                 yield Answer.DRAFT, draft
 
 

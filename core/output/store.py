@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 from qedflow.core.errors import JournalError
@@ -10,9 +11,11 @@ from qedflow.core.gate.checks import Ruling
 from qedflow.core.gate.scripts import shipped_files
 from qedflow.core.journal.database import Journal
 from qedflow.core.output.files import make_folder
+from qedflow.core.journal.records import Opening
 from qedflow.core.output.folder import OutputFolder
 from qedflow.core.output.own_files import OwnFiles
 from qedflow.core.output.results import Answer, Entry
+from qedflow.core.problems.problem import Language
 
 
 class FolderStore:
@@ -21,24 +24,30 @@ class FolderStore:
         self._folder = folder
         self._stem = stem
 
+    @cached_property
+    def _language(self) -> Language:
+        opening = self.journal.find(Opening, "opening")
+        return opening.problem.language if opening else Language.LATEX
+
     def shipped(self, problem_id: str) -> Entry | None:
         entry = self._folder.read_results().entry(problem_id)
         return entry if entry is not None and holds(self._folder, self._stem, entry) else None
 
     def ship(self, entry: Entry, tex: str, pdf: bytes | None) -> None:
-        if pdf is None:
-            self._folder.files.remove(self._folder.pdf(self._stem))
-        else:
+        if pdf is not None:
             self._folder.files.write(self._folder.pdf(self._stem), pdf)
-        write_scripts(self._folder.files, self._folder.scripts(self._stem), tex)
-        self._folder.files.write(self._folder.tex(self._stem), tex.encode())
+        elif self._language is Language.LATEX:
+            self._folder.files.remove(self._folder.pdf(self._stem))
+        if self._language is Language.LATEX:
+            write_scripts(self._folder.files, self._folder.scripts(self._stem), tex)
+        self._folder.files.write(self._folder.answer(self._stem, self._language), tex.encode())
         self.describe(entry)
 
     def describe(self, entry: Entry) -> None:
         self._folder.update_results([entry])
 
     def keep_draft(self, tex: str, findings: str) -> str:
-        path = self._folder.draft(self._stem)
+        path = self._folder.draft(self._stem, self._language)
         for target, text in ((path, tex), (self._folder.draft_findings(self._stem), findings)):
             if _read(target) != text.encode():
                 self._folder.files.write(target, text.encode())
@@ -71,6 +80,8 @@ def write_scripts(files: OwnFiles, place: Path, tex: str) -> None:
 
 def holds(folder: OutputFolder, stem: str, entry: Entry) -> bool:
     """The answer, its PDF and its scripts are on disk, and the answer is the one that the entry names."""
+    if entry.language is Language.LEAN:
+        return holds_answer(folder, stem, entry)
     if not holds_answer(folder, stem, entry) or not folder.pdf(stem).exists():
         return False
     scripts = shipped_files(folder.tex(stem).read_text("utf-8", "replace")) if entry.scripts else {}
@@ -78,7 +89,7 @@ def holds(folder: OutputFolder, stem: str, entry: Entry) -> bool:
 
 
 def holds_answer(folder: OutputFolder, stem: str, entry: Entry) -> bool:
-    on_disk = _read(folder.tex(stem))
+    on_disk = _read(folder.answer(stem, entry.language))
     return on_disk is not None and hashlib.sha256(on_disk).hexdigest() == entry.sha256
 
 
@@ -101,7 +112,7 @@ def _refuse_lost_rows(folder: OutputFolder, stem: str, journal: Journal) -> None
     """Without its write-ahead log a journal is sound but old, and would export a blank over the answer."""
     for entry in folder.read_results().problems:
         if (
-            entry.file == folder.tex(stem).name
+            entry.file == folder.answer(stem, entry.language).name
             and entry.answer in (Answer.ACCEPTED, Answer.PARTIAL)
             and holds_answer(folder, stem, entry)
             and not any(r.accepted and r.sha256 == entry.sha256 for r in journal.starting_with(Ruling, ""))

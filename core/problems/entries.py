@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qedflow.core.errors import InputError
+from qedflow.core.problems.problem import Language
 
 if TYPE_CHECKING:
     from qedflow.core.projects.source import Source
@@ -27,6 +28,7 @@ class RawProblem:
     """Otherwise it is a whole file, which may be a sheet of several problems."""
     origin: "Path | Source | None" = None
     """The file beside which its includes are looked for, or the project that it was read from."""
+    language: Language = Language.LATEX
 
 
 @dataclass

@@ -5,6 +5,8 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from enum import StrEnum
+from typing import Annotated
 
 from pydantic import Field
 
@@ -17,6 +19,21 @@ _OUTPUTS = frozenset({"results", "report", "progress", "state", "drafts", "token
 _DEVICE = re.compile(r"(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$)")
 
 
+class Language(StrEnum):
+    """What a problem is stated and answered in."""
+
+    LATEX = "latex"
+    LEAN = "lean"
+
+    @property
+    def suffix(self) -> str:
+        return ".lean" if self is Language.LEAN else ".tex"
+
+
+StoredLanguage = Annotated[Language, Field(exclude_if=lambda language: language is Language.LATEX)]
+"""LaTeX goes unsaid, so that what earlier releases stored keeps its bytes and its hashes."""
+
+
 class Problem(Frozen):
     id: str
     """The id exactly as the input gave it. It is text, never a path."""
@@ -26,6 +43,12 @@ class Problem(Frozen):
     """A safe file name without its suffix, distinct within the run even where case is ignored."""
     figures: tuple[Figure, ...] = Field(default=(), exclude_if=lambda figures: not figures, repr=False)
     """They are part of the statement, so checkers see them too."""
+    language: StoredLanguage = Language.LATEX
+    """For Lean, ``latex`` holds a whole Lean file, in which one theorem has ``sorry``."""
+
+    @property
+    def in_lean(self) -> bool:
+        return self.language is Language.LEAN
 
 
 def stems_for(ids: Sequence[str]) -> list[str]:

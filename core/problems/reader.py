@@ -20,8 +20,16 @@ from qedflow.core.problems.entries import (
     quote,
 )
 from qedflow.core.problems.json_problems import looks_like_json, read_json, read_written_json
+from qedflow.core.problems.lean_problems import (
+    is_lake_project,
+    is_lean_file,
+    lean_files,
+    looks_like_lean,
+    read_lean,
+    read_lean_files,
+)
 from qedflow.core.problems.numbered import split_sheet
-from qedflow.core.problems.problem import Problem, stems_for
+from qedflow.core.problems.problem import Language, Problem, stems_for
 from qedflow.core.problems.records import Records
 from qedflow.core.problems.sheet_problems import looks_like_sheet, read_sheet
 from qedflow.core.projects.archives import is_archive, project_name
@@ -71,12 +79,13 @@ def read_problems(path: Path, options: InputSettings | None = None, *, repair: b
     warnings = tuple(_NOT_TEXT.sub("\ufffd", warning) for warning in faults.warnings)
     if not statements:
         advice = (
-            f"Give JSON, JSON Lines, CSV or {', '.join(_TEXT_SUFFIXES[:3])} files with a statement in them."
+            f"Give JSON, JSON Lines, CSV or {', '.join(_TEXT_SUFFIXES[:3])} files with a statement in them, "
+            "or .lean files with a theorem that has sorry."
         )
         raise InputError(" ".join([f"{path} holds no problems.", *warnings[:3], advice]))
     stems = stems_for(list(statements))
     problems = (
-        Problem(id=id_, latex=source.text, stem=stem, figures=figures[id_])
+        Problem(id=id_, latex=source.text, stem=stem, figures=figures[id_], language=named[id_].language)
         for (id_, source), stem in zip(statements.items(), stems, strict=True)
     )
     return ProblemSet(problems=tuple(problems), warnings=warnings)
@@ -93,7 +102,7 @@ def _read_with_origin(
         # Before a sheet is split, since its problems may be in the files that it includes.
         source = follow(entries[0].latex, str(path), path)
         return [replace(entries[0], latex=source.text, origin=source)]
-    return [replace(entry, origin=path) for entry in entries]
+    return [it if it.language is Language.LEAN else replace(it, origin=path) for it in entries]
 
 
 def _read_file(path: Path, faults: InputFaults, options: InputSettings, prefix: str) -> list[RawProblem]:
@@ -101,13 +110,15 @@ def _read_file(path: Path, faults: InputFaults, options: InputSettings, prefix: 
     if suffix in _LIBRARY_SUFFIXES:
         return _with_ids(_entries_by_library(path, faults, options), path, prefix)
     text = read_text(path, MOST_BYTES)
+    if suffix == ".lean" or (suffix in (".txt", "") and looks_like_lean(text)):
+        return read_lean(text, path, faults)
     if (entries := _entries_in_text(path, text, faults, options)) is not None:
         return _with_ids(entries, path, prefix)
     if suffix in _TEXT_SUFFIXES or not suffix:
         return [RawProblem(str(path), path.stem, text)]
     raise InputError(
         f"{path} is not in a form that qedflow reads. Give JSON, JSON Lines, CSV, .xlsx, YAML, Parquet, "
-        "one .tex, .md or .txt file, or a folder of them."
+        "one .tex, .md, .txt or .lean file, or a folder of them."
     )
 
 
@@ -154,7 +165,7 @@ def _with_ids(entries: list[RawProblem], path: Path, prefix: str) -> list[RawPro
 
 
 def _read_folder(folder: Path, faults: InputFaults, options: InputSettings) -> list[RawProblem]:
-    files, others = [], []
+    files, others, in_lean = [], [], []
     for path in sorted(folder.iterdir(), key=_natural_order):
         if _LITTER.fullmatch(path.name):
             continue
@@ -162,8 +173,16 @@ def _read_folder(folder: Path, faults: InputFaults, options: InputSettings) -> l
         # A dangling link stays in, to be reported; a named pipe would block for ever.
         if readable and path.stem.lower() not in _NOT_A_PROBLEM and (path.is_file() or not path.exists()):
             files.append(path)
+        elif is_lean_file(path):
+            in_lean.append(path)
         else:
             others.append(path)
+    # A Lake project's JSON and Markdown are its own, and its problems are in subfolders.
+    if not files or is_lake_project(folder):
+        nested = sorted(lean_files(folder), key=lambda path: (path.parent, _natural_order(path)))
+        if found := read_lean_files(nested, faults):
+            return found
+        files, in_lean = [path for path in files if path.name != "lake-manifest.json"], []
     check_count(len(files), str(folder))
     if sum(path.stat().st_size for path in files if path.exists()) > MOST_BYTES:
         raise InputError(f"{folder} holds more than the limit of {format_size(MOST_BYTES)}. Split it.")
@@ -173,7 +192,7 @@ def _read_folder(folder: Path, faults: InputFaults, options: InputSettings) -> l
     if ignored := [quote(path.name) for path in others if home / path.name not in parts]:
         more = f" and {len(ignored) - 5} more" if len(ignored) > 5 else ""
         faults.warnings.append(f"{folder}: not read as problems: {', '.join(ignored[:5])}{more}.")
-    entries: list[RawProblem] = []
+    entries = read_lean_files(in_lean, faults)
     for path in files:
         try:
             entries += _read_with_origin(path, faults, options, path.stem)

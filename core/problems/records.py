@@ -20,7 +20,9 @@ from qedflow.core.problems.keys import (
     keys_for,
     plain,
 )
+from qedflow.core.problems.lean_problems import looks_like_lean
 from qedflow.core.problems.numbered import ASKS, SOLUTION
+from qedflow.core.problems.problem import Language
 
 Record = tuple[tuple[str, object], ...]
 LIST_KEYS = ("problems", "questions", "items", "data")
@@ -70,7 +72,9 @@ class Records:
         elif latex is not None and not isinstance(latex, str):
             self.skip(f"{place}: the statement is not a string", f"The expected form is {SHAPE}")
         elif not self._is_another_solution(item, id_, latex):
-            self.entries.append(RawProblem(place, id_, latex or "", from_record=True))
+            in_lean = any(it.value == Language.LEAN for it in fields(item, ("language",)))
+            language = Language.LEAN if in_lean and looks_like_lean(latex or "") else Language.LATEX
+            self.entries.append(RawProblem(place, id_, latex or "", from_record=True, language=language))
         return None
 
     def skip(self, fault: str, fix: str) -> None:

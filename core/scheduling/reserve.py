@@ -10,9 +10,10 @@ from qedflow.core.chat import Outcome, Usage
 from qedflow.core.config.settings import Role, Settings
 from qedflow.core.gate.planting import LEAD, Measurement
 from qedflow.core.gate.screening import SPECIMENS
-from qedflow.core.gate.terms import passes_needed, required_checks
+from qedflow.core.gate.terms import ANSWER_CHECKS, passes_needed, required_checks
 from qedflow.core.journal.problem_state import ProblemState
 from qedflow.core.journal.records import Attempt
+from qedflow.core.lean.commands import commands_of
 from qedflow.core.scheduling.budget import Account, Reserve, Spend, total_spend
 
 _RECENT = 300
@@ -47,6 +48,17 @@ def account_with_reserve(settings: Settings, state: ProblemState) -> Account:
         return Account(**spent, waiting=True)
     last = max((n for n, it in enumerate(recent) if is_search(it.role, it.task)), default=-1)
     costs, gate = _Costs.measured(settings, recent), settings.gate
+    if state.opening is not None and state.in_lean:  # Only an answer is checked by a model.
+        asks = any(command.asks_for_answer for command in commands_of(state.opening.problem.latex))
+        reserve = Reserve(
+            needed=Spend().plus(costs.of("lean_answer"), asks * ANSWER_CHECKS * _MARGIN),
+            spare=Spend(),
+            review=Spend(),
+            screening=Spend(),
+            used=total_spend(it.charge for it in recent[last + 1 :] if it.role == "lean_answer"),
+            usual_reply=int(costs.of("solve").output_tokens),
+        )
+        return Account(**spent, reserve=reserve)
     number = 1 + max((terms.number for terms in state.admissions), default=0)
     first_checks, whole_try = costs.of_try(number, state.measurements)
     needed = whole_try.plus(costs.of("partial"), gate.partial)

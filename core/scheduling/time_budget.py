@@ -44,7 +44,7 @@ class TimeBudget:
 
     def allows_attempt(self, gate: GateSettings) -> bool:
         """There is time to write a proof, review it, and put it through a hurried gate."""
-        readings = 1 + (4 if gate.panel else gate.scope)
+        readings = 0 if self.state.in_lean else 1 + (4 if gate.panel else gate.scope)
         return self._typical(writing=True) + readings * self._typical(writing=False) <= self.left
 
     @property

@@ -2,8 +2,11 @@
 
 from enum import StrEnum
 
+from pydantic import Field
+
 from qedflow.core.gate.findings import Finding
 from qedflow.core.journal.records import StepResult
+from qedflow.core.problems.problem import Language, StoredLanguage
 from qedflow.core.wording import plural
 
 
@@ -45,6 +48,8 @@ class Written(StepResult):
 
     def headline(self) -> str:
         if self.reply is None:
+            if self.author:  # No model was asked.
+                return self.fault
             return f"no usable reply: {self.fault}"
         return "wrote a draft" if self.complete else "wrote a draft that leaves part of the problem open"
 
@@ -67,6 +72,18 @@ class Draft(StepResult):
     """The hash of the manuscript that it revises, whose findings it inherits."""
     files: str = ""
     """The listing of its author's files, for the worker who revises it. No check gets them."""
+    language: StoredLanguage = Language.LATEX
+    proved: tuple[str, ...] = Field(default=(), exclude_if=lambda proved: not proved)
+    """In Lean, the source of each helper lemma that compiled, whatever became of the rest."""
+
+    @property
+    def in_lean(self) -> bool:
+        return self.language is Language.LEAN
+
+    @property
+    def reviewable(self) -> bool:
+        """Lean's errors are mathematics, so a draft that has some is still one to build on."""
+        return self.shippable or self.in_lean
 
     @property
     def shippable(self) -> bool:
@@ -75,5 +92,7 @@ class Draft(StepResult):
     def headline(self) -> str:
         if not self.compiles:
             return "does not compile"
+        if self.in_lean:
+            return "compiles" if self.complete else "compiles, with sorry left"
         size = plural(self.pages or 0, "page")
         return size if self.shippable else f"{size}, with faults to repair"

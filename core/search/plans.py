@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from enum import StrEnum
 
+from pydantic import Field
+
 from qedflow.core.frozen import Frozen, sha256
 from qedflow.core.journal.records import StepResult
 
@@ -12,11 +14,13 @@ class Lemma(Frozen):
     statement: str
     uses: tuple[str, ...] = ()
     """Names of earlier lemmas of its plan."""
+    context: str = Field(default="", exclude_if=lambda context: not context)
+    """In Lean, the imports and definitions that come before it."""
 
     @property
     def id(self) -> str:
         """The same statement is the same lemma, in any plan."""
-        return sha256(" ".join(self.statement.split()))[:8]
+        return sha256(" ".join((*self.context.split(), *self.statement.split())))[:8]
 
 
 class Plan(StepResult):
@@ -65,6 +69,8 @@ class LemmaOutcome(StepResult):
     """What the proof assumes. Each was checked first."""
     note: str = ""
     """The idea of the proof, or what stood in its way."""
+    source: str = Field(default="", exclude_if=lambda source: not source)
+    """In Lean, the verified lemma with its proof, for the notebook."""
 
     def headline(self) -> str:
         return f"{self.lemma.name}: {self.state}"

@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from qedflow.core.clock import wait_until
 from qedflow.core.errors import DiskFullError, FolderBusyError
 from qedflow.core.journal.records import Phase, Status
+from qedflow.core.problems.problem import Language
 from qedflow.flows.backends.children import Children
 from qedflow.flows.problem.screening import SharedScreening
 from qedflow.flows.run.closing import (
@@ -171,6 +172,8 @@ class SubprocessBackend:
 
     async def _screen_referees(self) -> None:
         """At the start, so that the user hears of an unfit one hours before a proof needs it."""
+        if all(problem.language is Language.LEAN for problem in self._view.problems.values()):
+            return
         screenings = SharedScreening(self._view.folder, self._run.settings, self._clock).screener()
         for screening in await screenings():
             if screening.barred:

@@ -16,7 +16,7 @@ from qedflow.reports.data.status import run_status
 from qedflow.reports.data.summary import RunSummary
 from qedflow.reports.data.summary_files import summary_of
 from qedflow.reports.data.tokens import sum_text
-from qedflow.reports.page.formulas import statement
+from qedflow.reports.page.formulas import lean_source, statement
 from qedflow.reports.page.overview import overview_rows, resume_command
 from qedflow.reports.page.timeline import timeline
 
@@ -54,7 +54,9 @@ def overview(request: Request) -> Response:
 def problem(request: Request) -> Response:
     view, shown = run_of(request), problem_of(request)
     bars = timeline(shown, view.manifest.deadline.started_at, time.time(), _MOST_BARS)
-    stated = statement(shown.state.opening.problem.latex) if shown.state.opening else ""
+    stated = ""
+    if opening := shown.state.opening:
+        stated = (lean_source if opening.problem.in_lean else statement)(opening.problem.latex)
     section = {"anchor": "p", "timeline": bars, "statement": stated}
     return render(request, "summary.html.j2", section=section, **_standing(request, summary_of(view)))
 

@@ -13,7 +13,7 @@ from starlette.routing import Route
 
 from qedflow.core.journal.database import Journal
 from qedflow.flows.console.pages import problem_of, render, run_of
-from qedflow.flows.run.drawing import DOES_NOT_COMPILE, draw_draft
+from qedflow.flows.run.drawing import draw_draft, why_no_pages
 from qedflow.reports.page.drafts import checks_html, shown_draft
 from qedflow.reports.page.drawings import PDF, NotDrawnError, drawing_of, read_pages
 from qedflow.reports.page.family import versions
@@ -47,8 +47,8 @@ def _draw(request: Request) -> str:
     """Why it has no pages, if it has none."""
     if drawing_of(name := _name(request)):
         return ""
-    if not problem_of(request).state.drafts[name].compiles:
-        return DOES_NOT_COMPILE
+    if cause := why_no_pages(problem_of(request).state.drafts[name]):
+        return cause
     with _ONE_TEX:
         if cause := _failure(name):
             return cause
@@ -63,7 +63,8 @@ def _draw(request: Request) -> str:
 def draft(request: Request) -> Response:
     """TeX takes seconds, so a draft without pages shows as its source, which asks again with ``?typeset``."""
     problem, name = problem_of(request), _name(request)
-    waits = "typeset" in request.query_params or not problem.state.drafts[name].compiles
+    shown = problem.state.drafts[name]
+    waits = "typeset" in request.query_params or not shown.compiles or shown.in_lean
     not_drawn = _draw(request) if waits else _failure(name)
     item, drawing = shown_draft(problem, name), drawing_of(name)
     pages = read_pages(drawing) if drawing else []

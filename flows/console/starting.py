@@ -24,6 +24,7 @@ from qedflow.core.journal.records import Phase
 from qedflow.core.output.files import writing_to
 from qedflow.core.output.folder import OutputFolder
 from qedflow.core.problems.json_problems import looks_like_json
+from qedflow.core.problems.lean_problems import looks_like_lean
 from qedflow.flows.backends.children import start_module
 from qedflow.flows.console.actions import Fields, give, read_form
 from qedflow.flows.console.pages import folder_of, render, run_of, runs_of
@@ -77,7 +78,8 @@ def _input_of(fields: NewRun) -> tuple[str, bytes]:
     if bool(fields.text.strip()) == bool(fields.file_name):
         raise InputError("Paste a problem or choose a file: one of the two.")
     if not fields.file_name:
-        return "problem.txt" if looks_like_json(fields.text) else "problem.tex", fields.text.encode()
+        suffix = "txt" if looks_like_json(fields.text) else "lean" if looks_like_lean(fields.text) else "tex"
+        return f"problem.{suffix}", fields.text.encode()
     name = re.sub(r"[^\w.-]+", "-", fields.file_name.rpartition("/")[2])[-60:].lstrip(".-")
     try:
         return name or "problem.tex", base64.b64decode(fields.file, validate=True)

@@ -27,7 +27,7 @@ async def gate(
     desk: Desk, lineage: str, draft: Draft, after: StepResult, *, as_it_is: bool = False
 ) -> Ruling:
     """Edit a candidate, and try it. It goes back for checked repairs, and once for unread results."""
-    edited = draft if as_it_is else await _edited_for_gate(desk, lineage, draft, after)
+    edited = draft if as_it_is or draft.in_lean else await _edited_for_gate(desk, lineage, draft, after)
     first = await try_gate(desk, lineage, edited.model_copy(update={"purpose": draft.purpose}), after)
     rulings = [first]
     for number in range(1, desk.settings.gate.mends + 1):

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from itertools import starmap
 
-from qedflow.core.gate.checks import Check, Ruling, Verdict
+from qedflow.core.gate.checks import LEAN_CHECK, Check, Ruling, Verdict
 from qedflow.core.gate.ledger import Disposition
 from qedflow.core.gate.scope import Claimed
 from qedflow.core.gate.scripts import Rerun
@@ -15,12 +15,13 @@ from qedflow.flows.gate.attempt import GateAttempt
 from qedflow.flows.gate.panel import Panel
 from qedflow.tasks.check.citations import check_citations
 from qedflow.tasks.check.computations import check_computations, rerun
-from qedflow.tasks.check.reading import without_fault
+from qedflow.tasks.check.reading import replacement, replacing_void, without_fault
 from qedflow.tasks.check.review import review_once
 from qedflow.tasks.check.ruling import admission, ruling
 from qedflow.tasks.check.sanity import reprove, sanity_check, state_claim, tests_of
 from qedflow.tasks.check.scope import scope_check, split_problem
 from qedflow.tasks.desk import Desk, all_of
+from qedflow.tasks.lean.judging import check_answer, judge_draft
 
 Stage = Callable[[], Awaitable[bool]]
 """Says whether the try goes on. Only the ruling accepts."""
@@ -131,6 +132,26 @@ async def _reprove(attempt: GateAttempt) -> bool:
     return await attempt.clears("reprove", lambda key, _: reprove(attempt.desk, key, attempt.draft, claimed))
 
 
+async def _lean(attempt: GateAttempt) -> bool:
+    """The judge, and then readers of any answer that it found. Their objections are not adjudicated."""
+    desk, draft = attempt.desk, attempt.draft
+    if not attempt.note(judged := await judge_draft(desk, draft)):
+        return False
+
+    async def has_verdict(check: Check) -> bool:
+        return check.verdict is not None
+
+    async def read(key: str) -> Check:
+        return await replacing_void(
+            desk, key, lambda n: check_answer(desk, replacement(key, n), draft, judged), has_verdict
+        )
+
+    for index in range(attempt.terms.answer_checks if judged.subject else 0):
+        if not attempt.note(await read(attempt.terms.lineage + _numbered("answer", index))):
+            return False
+    return True
+
+
 CHECKS: dict[str, Callable[[GateAttempt], Awaitable[bool]]] = {
     "review": _review,
     "scope": _scope,
@@ -138,6 +159,7 @@ CHECKS: dict[str, Callable[[GateAttempt], Awaitable[bool]]] = {
     "computation": _computation,
     "sanity": _sanity,
     "reprove": _reprove,
+    LEAN_CHECK: _lean,
 }
 """By role. ``core.gate.terms.required_checks`` says which of them a try needs, and in what order."""
 

@@ -38,7 +38,8 @@ async def clear_partial(desk: Desk) -> None:
 
 def has_material(state: ProblemState) -> bool:
     return (
-        state.accepted is None
+        not state.in_lean  # A file with sorry is no result.
+        and state.accepted is None
         and state.conditional is None
         and bool(state.best_draft or state.notebook.lemmas)
     )

@@ -21,6 +21,7 @@ from qedflow.core.journal.outages import Outage
 from qedflow.core.journal.problem_state import latest_outages
 from qedflow.core.journal.records import Status, Stop
 from qedflow.flows.problem.guided import GuidedSearch
+from qedflow.flows.problem.lean import by_automation, prepare
 from qedflow.flows.problem.partial import clear_partial, has_material, submit_partial, time_for_partial
 from qedflow.flows.problem.steering import InboxReader
 from qedflow.flows.run.stops import DEADLINE, PAUSED, REPLACED, SHARE
@@ -153,7 +154,7 @@ async def _until_stopped(desk: Desk, cutoff: Cutoff, halt: "asyncio.Future[Statu
 async def _strategy(desk: Desk) -> str:
     opening = desk.recorder.state.opening
     assert opening is not None
-    return await find_strategy(opening.strategy)(desk)
+    return await by_automation(desk) or await find_strategy(opening.strategy)(desk)
 
 
 async def _search(desk: Desk, cutoff: Cutoff, guided: GuidedSearch) -> Status:
@@ -168,6 +169,7 @@ async def _search_once(desk: Desk, cutoff: Cutoff, guided: GuidedSearch) -> Stat
     try:
         await desk.recorder.commit([Status(at=desk.clock.now(), limits=desk.settings.limits)])
         await desk.exporter.publish_if_possible()
+        await prepare(desk)
         reason = await _run_strategy(desk, cutoff, guided)
     except ShareUsedError:
         return SHARE

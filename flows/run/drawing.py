@@ -7,23 +7,28 @@ from qedflow.core.errors import QedflowError
 from qedflow.core.frozen import sha256
 from qedflow.core.journal.database import Journal
 from qedflow.core.journal.records import Phase
+from qedflow.core.search.drafts import Draft
 from qedflow.reports.data.view import ProblemView, RunView
 from qedflow.reports.page.drafts import leading_draft
 from qedflow.reports.page.drawings import NotDrawnError, draw, drawing_of
 from qedflow.tools.latex.compiler import PdfLatex
 
-DOES_NOT_COMPILE = "it does not compile"
 _DRAWING_SECONDS = 60
 _MOST_PROBLEMS = 20
 """The report has room for the pages of fewer."""
+
+
+def why_no_pages(draft: Draft) -> str:
+    """Empty if TeX can set it."""
+    return "it is a Lean file" if draft.in_lean else "" if draft.compiles else "it does not compile"
 
 
 async def draw_draft(view: RunView, problem: ProblemView, name: str) -> None:
     """Raises NotDrawnError, with the cause."""
     if drawing_of(name):
         return
-    if not problem.state.drafts[name].compiles:
-        raise NotDrawnError(DOES_NOT_COMPILE)
+    if cause := why_no_pages(problem.state.drafts[name]):
+        raise NotDrawnError(cause)
     try:
         pdf = _shipped_pdf(view, problem, name) or await _compiled(view, problem, name)
         async with asyncio.timeout(_DRAWING_SECONDS):

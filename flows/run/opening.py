@@ -23,7 +23,7 @@ from qedflow.core.errors import InputError, JournalError
 from qedflow.core.frozen import sha256
 from qedflow.core.journal.database import Journal
 from qedflow.core.journal.records import Opening, Phase
-from qedflow.core.output.blank import MARK, blank_pdf, blank_tex
+from qedflow.core.output.blank import blank_answer, blank_pdf, is_blank
 from qedflow.core.output.files import make_folder, share_in_container, writing_to
 from qedflow.core.output.folder import OutputFolder
 from qedflow.core.output.manifest import LATEST_END_VARIABLE, ListedProblem, Manifest, Variable
@@ -129,9 +129,8 @@ def _refuse_foreign_files(spec: RunSpec) -> None:
     for problem in with_settled_stems(spec.problems, before):
         stem = problem.stem
         if problem.id not in known and not folder.journal(stem).exists():
-            answers.add(folder.tex(stem))
-            paths += [folder.tex(stem), folder.pdf(stem)]
-            paths += [folder.draft(stem), folder.draft_findings(stem), folder.partial(stem)]
+            answers.add(folder.answer(stem, problem.language))
+            paths += folder.files_of(stem, problem.language)
     taken = [path for path in paths if files.is_foreign(path)]
     if spec.settings.run.contest:  # Nobody is there to move a file, so a copy is kept where that will do.
         input = spec.input.resolve()
@@ -159,9 +158,9 @@ def open_folder(spec: RunSpec) -> tuple[list[Problem], Manifest]:
             continue
         if folder.journal(problem.stem).exists():
             _refuse_changes(folder, problem, spec.settings.run.strategy, instructions)
-        elif problem.id not in known and holds_work(folder.tex(problem.stem)):
+        elif problem.id not in known and holds_work(answer := folder.answer(problem.stem, problem.language)):
             raise InputError(
-                f"{folder.tex(problem.stem)} exists and is not from this run, and the answer would "
+                f"{answer} exists and is not from this run, and the answer would "
                 "replace it. Choose another --out, or move the file."
             )
     deadline = _deadline(spec, before)
@@ -171,7 +170,7 @@ def open_folder(spec: RunSpec) -> tuple[list[Problem], Manifest]:
     write_blanks(folder, problems)
     _remove_leftovers(folder)
     everyone = {listed.id: listed for listed in before.problems} if before else {}
-    everyone |= {problem.id: ListedProblem(id=problem.id, stem=problem.stem) for problem in problems}
+    everyone |= {problem.id: ListedProblem.of(problem) for problem in problems}
     manifest = Manifest(
         run_id=before.run_id if before else uuid.uuid4().hex,
         deadline=deadline,
@@ -206,9 +205,9 @@ def start_journals(spec: RunSpec, problems: Sequence[Problem], manifest: Manifes
     write_blanks(folder, problems, simulated=manifest.simulated)
     begun = {listed.id for listed in folder.read_manifest().problems} if folder.manifest.exists() else set()
     for problem in problems:
-        journal = folder.journal(problem.stem)
+        journal, answer = folder.journal(problem.stem), folder.answer(problem.stem, problem.language)
         # An answer or a write-ahead log whose journal has gone is reported as damage, not replaced.
-        if journal.exists() or Path(f"{journal}-wal").exists() or holds_work(folder.tex(problem.stem)):
+        if journal.exists() or Path(f"{journal}-wal").exists() or holds_work(answer):
             continue
         if problem.id in begun and problem.id not in spec.restart:
             log.warning("The journal %s is missing, so %s starts again.", journal, problem.stem)
@@ -222,8 +221,7 @@ def start_journals(spec: RunSpec, problems: Sequence[Problem], manifest: Manifes
 def holds_work(path: Path) -> bool:
     """The file exists and is not one of our blanks."""
     try:
-        with path.open("rb") as file:
-            return file.read(len(MARK)) != MARK.encode()
+        return not is_blank(path)
     except FileNotFoundError:
         return False
 
@@ -233,13 +231,16 @@ def write_blanks(folder: OutputFolder, problems: Sequence[Problem], *, simulated
     listed = {entry.id: entry for entry in folder.read_results().problems}
     entries, files = [], folder.files
     for problem in problems:
-        path, entry = folder.tex(problem.stem), listed.get(problem.id)
+        path, entry = folder.answer(problem.stem, problem.language), listed.get(problem.id)
         if entry is not None and path.exists() and (entry.simulated or not simulated):
             continue
         if not holds_work(path):
             # Not synced: a blank lost to a power cut is written again, and a thousand syncs are slow.
-            files.write(path, blank_tex(problem.id, simulated=simulated).encode(), durable=False)
-            files.write(folder.pdf(problem.stem), blank_pdf(problem.id, simulated=simulated), durable=False)
+            blank = blank_answer(problem.id, problem.language, simulated=simulated)
+            files.write(path, blank.encode(), durable=False)
+            if not problem.in_lean:
+                pdf = blank_pdf(problem.id, simulated=simulated)
+                files.write(folder.pdf(problem.stem), pdf, durable=False)
         elif entry is not None:
             continue
         unverified = holds_work(path)
@@ -251,7 +252,7 @@ def write_blanks(folder: OutputFolder, problems: Sequence[Problem], *, simulated
                 answer=Answer.DRAFT if unverified else Answer.BLANK,
                 reason="Not started.",
                 sha256=hashlib.sha256(path.read_bytes()).hexdigest(),
-                pages=None if unverified else 1,
+                pages=None if unverified or problem.in_lean else 1,
                 simulated=simulated,
             )
         )
@@ -329,10 +330,11 @@ def _set_aside(folder: OutputFolder, problem: Problem) -> None:
             number += 1
         target = folder.set_aside / f"{number:03d}-{stem}"
         make_folder(target)
-        moves = {
-            path: path.name for path in (journal, Path(f"{journal}-wal"), folder.tex(stem), folder.pdf(stem))
-        }
-        moves |= {path: f"draft-{path.name}" for path in (folder.draft(stem), folder.draft_findings(stem))}
+        # The old statement may have been in another language.
+        listed = folder.read_results().entry(problem.id)
+        language = listed.language if listed else problem.language
+        moves = {path: path.name for path in (journal, Path(f"{journal}-wal"))}
+        moves |= folder.names_when_set_aside(stem, language)
         for path, name in moves.items():
             with suppress(FileNotFoundError):
                 path.rename(target / name)

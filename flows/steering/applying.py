@@ -136,7 +136,7 @@ def _add(
             with folder.problem_lock(problem.stem, wait=3):
                 journal.save(folder.journal(problem.stem))
     return {
-        "problems": (*manifest.problems, *(ListedProblem(id=p.id, stem=p.stem) for p in new)),
+        "problems": (*manifest.problems, *map(ListedProblem.of, new)),
         "only": (*manifest.only, *(p.id for p in new)) if manifest.only else (),
     }
 
@@ -160,10 +160,7 @@ def _replace(
         take_instructions(recorder, instructions, clock.now())
         with closing(Journal.open(old.journal)) as kept:
             Journal.restore(target / old.journal.name, kept.rows_after(0))
-        moves = {path: path.name for path in (folder.tex(stem), folder.pdf(stem))}
-        moves |= {path: f"draft-{path.name}" for path in (folder.draft(stem), folder.draft_findings(stem))}
-        moves[folder.partial(stem)] = f"partial-{stem}.tex"
-        for path, name in moves.items():
+        for path, name in folder.names_when_set_aside(stem, problem.language).items():
             with suppress(FileNotFoundError):
                 if not (target / name).exists():
                     path.rename(target / name)

@@ -145,8 +145,8 @@ def add(place: Place, problems: Sequence[Problem], follows: str | None = None) -
             "single one), or correct the old one with qedflow steer replace."
         )
     folder = run.view.folder
-    for stem in (problem.stem for problem in with_settled_stems(problems, run.view.manifest)):
-        for path in (folder.tex(stem), folder.pdf(stem), folder.draft(stem), folder.partial(stem)):
+    for problem in with_settled_stems(problems, run.view.manifest):
+        for path in folder.files_of(problem.stem, problem.language):
             if folder.files.is_foreign(path):
                 raise InputError(
                     f"{path} exists and is not from this run, which would replace it. Move the file, or "
@@ -173,6 +173,11 @@ def replace(place: Place, problem_id: str | None, statements: Sequence[Problem])
         raise InputError(f"None of these {len(statements)} statements has the id {problem_id!r}.")
     opening, changes = run.state(problem_id).opening, replacements(run.instructions, problem_id)
     old = changes[-1].statements[0] if changes else opening.problem if opening else run.added[problem_id]
+    if meant[0].language is not old.language:
+        raise InputError(
+            f"{problem_id!r} is answered in a {old.language.suffix} file, and this statement would need a "
+            f"{meant[0].language.suffix} file. Give it as a new problem, with qedflow steer add."
+        )
     if _statement(meant[0]) == statement_digest(old):
         if changes:
             return Given(changes[-1], repeated=True)

@@ -43,7 +43,7 @@ async def write_and_score(
 ) -> Candidate | None:
     """``reviews`` says how many a candidate needs by now. A text that is written twice is reviewed once."""
     _, draft = await write_draft(desk, name, brief)
-    if draft is None or not draft.shippable:
+    if draft is None or not draft.reviewable:
         return None
     earlier, key = brief.judged if brief.siblings is None else None, f"written/{draft.sha256}"
     first = _FirstWriter(name=name, repairs=earlier.key if earlier else "")

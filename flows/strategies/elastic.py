@@ -129,6 +129,9 @@ async def with_first_settings(desk: Desk) -> Desk:
         "oneshots": scaled(now.portfolio.oneshots, 1),
         "stall_after": scaled(now.portfolio.stall_after, 3),
     }
+    if desk.problem.in_lean:  # Lean says the same each time that it is asked.
+        sizes["verifications"] = 1
+        now = now.model_copy(update={"decompose": now.decompose.model_copy(update={"reviews": 1})})
     wanted = _PathSettings(
         population=now.population.model_copy(update=sizes),
         portfolio=now.portfolio.model_copy(update=counts),

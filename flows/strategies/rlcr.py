@@ -23,7 +23,7 @@ async def review_and_repair(
         lineage = f"{under}r{number}"
         written, draft = await write_draft(desk, lineage, brief, worker)
         check = None
-        if draft is not None and draft.shippable:
+        if draft is not None and draft.reviewable:
             check = await review(desk, f"{lineage}/review", draft, brief.judged)
         outcome = check or draft or written
         breaker = await circuit_breaker(desk, f"{lineage}/breaker", breaker, outcome, brief.judged)

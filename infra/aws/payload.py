@@ -78,7 +78,7 @@ def pack(
                 raise ConfigError(f"{section}.{key} names {folder}, which is not a folder. Mend the path.")
             files |= {f"{key}/{name}": folder / name for name in _visible_files(folder, suffixes)}
             config[section][key] = key
-    entries = [{"id": problem.id, "latex": problem.latex} for problem in problems]
+    entries = [problem.model_dump(include={"id", "latex", "language"}) for problem in problems]
     return Payload(
         input=json.dumps({"problems": entries}), config=tomlkit.dumps(config), files=files, keys=keys
     )

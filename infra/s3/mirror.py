@@ -15,7 +15,7 @@ from pathlib import Path
 
 from qedflow.core.errors import InputError, JournalError
 from qedflow.core.journal.database import Journal
-from qedflow.core.output.blank import MARK
+from qedflow.core.output.blank import is_blank
 from qedflow.core.output.files import make_folder, write_atomically
 from qedflow.core.output.folder import OutputFolder
 from qedflow.core.output.manifest import Manifest
@@ -30,7 +30,7 @@ _DATED = ("state/alerts.json", "state/on-end.json")
 _GROWING = ("report.html", "token_usage.jsonl")
 # Only what is named here travels, in either direction.
 _FILE = re.compile(
-    r"(drafts/(partial/)?|state/set-aside/[^/]+/)[^/]+\.(tex|pdf|txt)|[^/]+\.(tex|pdf)"
+    r"(drafts/(partial/)?|state/set-aside/[^/]+/)[^/]+\.(tex|lean|pdf|txt)|[^/]+\.(tex|lean|pdf)"
     r"|state/run\.json|results\.json|progress\.json|report\.html|token_usage\.jsonl"
     rf"|state/(alerts|on-end)\.json|{KEPT}/{COPY_NAME}"
     r"|[^/]+\.scripts/\w[\w.+-]*"
@@ -90,6 +90,7 @@ class Mirror:
         shared = self._identify().items() & self._catalogue.items()
         stems = {Path(name).stem for name, _ in shared if name.startswith("state/journals/")}
         blanks = {f"{s}{end}" for s in stems if _is_blank(self.folder.tex(s)) for end in (".tex", ".pdf")}
+        blanks |= {f"{s}.lean" for s in stems if _is_blank(root / f"{s}.lean")}
         own = self.folder.files
         for name, data in files.items():
             if name in _DATED:
@@ -136,7 +137,7 @@ class Mirror:
                 self._due_at[name] = time.monotonic() + min(60, len(data) / _GROWING_BYTES_PER_SECOND)
 
         unfounded = {Path(name).stem for name in self.unreadable if name.startswith("state/journals/")}
-        answers = {f"{stem}{suffix}" for stem in unfounded for suffix in (".tex", ".pdf")}
+        answers = {f"{stem}{suffix}" for stem in unfounded for suffix in (".tex", ".lean", ".pdf")}
         summaries = {_RESULTS, *_GROWING}
         side_by_side(send, changed.keys() & {_MANIFEST})
         side_by_side(send, changed.keys() - {_MANIFEST} - summaries - answers)
@@ -307,7 +308,7 @@ class Mirror:
 
 
 def _is_blank(answer: Path) -> bool:
-    return answer.is_file() and answer.read_bytes().startswith(MARK.encode())
+    return answer.is_file() and is_blank(answer)
 
 
 def _saved_at(data: bytes) -> float:

@@ -15,6 +15,8 @@ from qedflow.core.journal.outages import Outage
 from qedflow.core.journal.problem_state import ProblemState, latest_outages
 from qedflow.core.journal.records import Attempt, Opening, Phase, Status
 from qedflow.core.output.folder import OutputFolder
+from qedflow.core.output.manifest import ListedProblem
+from qedflow.core.problems.problem import Language
 from qedflow.core.scheduling.budget import Limit, Spend, total_spend
 from qedflow.core.steering.inbox import FolderInbox
 from qedflow.core.steering.instructions import Instruction
@@ -33,6 +35,7 @@ class ProblemView:
     live: bool = False
     """A process holds the problem."""
     damage: str | None = None
+    language: Language = Language.LATEX
     _read_as_of: tuple[int, int] | None = None
     _file: int | None = None
 
@@ -152,9 +155,7 @@ class RunView:
         self._manifest_as_of = self._manifest_stamp()
         self.manifest = folder.read_manifest()
         self.settings = Settings.model_validate(self.manifest.settings)
-        self.problems = {
-            p.stem: ProblemView(p.id, p.stem, folder.journal(p.stem)) for p in self.manifest.problems
-        }
+        self.problems = {p.stem: self._view_of(p) for p in self.manifest.problems}
         self.set_aside = list(self._read_set_aside())
         """Journals that ``--restart`` or a new statement replaced. What they spent still counts."""
         self.screening = ProblemView(SCREENING, "screening", folder.screening)
@@ -233,7 +234,10 @@ class RunView:
             if (manifest := self.manifest.model_copy(update=steered)) != self.manifest:
                 self.manifest, self.version = manifest, self.version + 1
             for p in found.problems:
-                self.problems.setdefault(p.stem, ProblemView(p.id, p.stem, self.folder.journal(p.stem)))
+                self.problems.setdefault(p.stem, self._view_of(p))
+
+    def _view_of(self, listed: ListedProblem) -> ProblemView:
+        return ProblemView(listed.id, listed.stem, self.folder.journal(listed.stem), language=listed.language)
 
     def _read_set_aside(self) -> Iterator[ProblemView]:
         for path in sorted(self.folder.set_aside.glob("*/*.db")):

@@ -124,3 +124,8 @@ def packed_typesetter() -> tuple[str, str]:
     script = typesetter().read_bytes()
     digest = base64.b64encode(hashlib.sha256(script).digest()).decode()
     return base64.b64encode(zlib.compress(script, 3)).decode(), f"sha256-{digest}"
+
+
+def lean_source(text: str) -> Markup:
+    """As it is written: Lean's dollar signs and backslashes are no formulas."""
+    return Markup("<pre>{}</pre>").format(text)

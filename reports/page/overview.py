@@ -8,6 +8,7 @@ from functools import lru_cache
 from qedflow.core.gate.outcomes import ProblemOutcome
 from qedflow.core.journal.records import Phase
 from qedflow.core.output.results import Answer, Entry
+from qedflow.core.problems.problem import Language
 from qedflow.core.wording import listed, plural
 from qedflow.reports.data.results import Result
 from qedflow.reports.data.status import ProblemStatus, RunStatus
@@ -50,7 +51,8 @@ def overview_rows(view: RunSummary, status: RunStatus) -> list[OverviewRow]:
         row = OverviewRow(
             problem=problem,
             status=standing,
-            title=(title_of(opening.problem.latex) if opening else "") or problem.id,
+            title=(title_of(opening.problem.latex) if opening and not opening.problem.in_lean else "")
+            or problem.id,
             result=problem.result,
             reason=reason_for(problem, entry),
             trust=trust_in(entry),
@@ -89,6 +91,8 @@ def trust_in(entry: Entry | None) -> str:
         return ""
     if entry.answer is Answer.DRAFT:
         return "Do not rely on it: this draft has not passed the checks."
+    if entry.language is Language.LEAN:
+        return "Lean's kernel checked it. It proves exactly what the Lean statement says."
     if entry.simulated:
         return "Do not rely on it: the proof and its checks were simulated."
     says = [f"Checked by {listed(entry.checked_by) or 'models'}, which can miss a flaw."]

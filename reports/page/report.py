@@ -11,6 +11,7 @@ from urllib.parse import quote
 from markupsafe import Markup
 
 from qedflow.core.frozen import sha256
+from qedflow.core.problems.problem import Language
 from qedflow.reports.data.cost import run_cost
 from qedflow.reports.data.health import Figure, health, read_sample, searched
 from qedflow.reports.data.results import Result, contribution_note, outcomes_in_words
@@ -21,7 +22,7 @@ from qedflow.reports.page.assets import bundle, inlined
 from qedflow.reports.page.charts import Axis, breakdown, over_time
 from qedflow.reports.page.drafts import ShownDraft, drafts_to_show
 from qedflow.reports.page.environment import TEMPLATES, environment
-from qedflow.reports.page.formulas import packed_typesetter, source, statement
+from qedflow.reports.page.formulas import lean_source, packed_typesetter, source, statement
 from qedflow.reports.page.history import History, Links, history
 from qedflow.reports.page.limits import Absent, ConversionCache, PageLimits, RefreshBudget
 from qedflow.reports.page.overview import has_work_left, reason_for, resume_command
@@ -118,7 +119,8 @@ def _sections(view: RunView, now: float, budget: RefreshBudget, beside: Path) ->
     for number, (problem, stated) in enumerate(zip(problems, statements, strict=True), 1):
         entry = entries.get(problem.id)
         summary = summarise(problem, view.settings, entry)
-        files = {"tex": view.folder.tex(problem.stem), "pdf": view.folder.pdf(problem.stem)}
+        answer = view.folder.answer(problem.stem, problem.language)
+        files = {answer.suffix[1:]: answer, "pdf": view.folder.pdf(problem.stem)}
         links = Links(f"p{number}", listed={shown.draft.sha256 for shown in drafts[problem.stem]})
         past = history(view, problem, links, drafts=most, events=(most + 3) // 4, lemmas=(most + 3) // 4)
         past.pack_details(budget)
@@ -162,6 +164,8 @@ def _statement(problem: ProblemView, budget: RefreshBudget) -> str | Absent:
     latex = problem.state.opening.problem.latex
 
     def make() -> tuple[str, float]:
+        if problem.language is Language.LEAN:
+            return lean_source(latex), len(latex) / 10
         html = Markup(
             '<div class="statement">{}</div><details id="s{}"><summary>Source</summary>{}</details>'
         )

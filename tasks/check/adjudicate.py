@@ -136,7 +136,7 @@ async def _poll(
 
 async def _endpoint_for(desk: Desk, role: Role, finding: Finding) -> str:
     named = desk.settings.roles.get(role) or desk.settings.roles.get("adjudicate")
-    barred = {screening.endpoint for screening in await desk.screenings() if screening.barred}
+    barred = {screening.endpoint for screening in await desk.screened() if screening.barred}
     if named is not None and named.endpoint is not None and named.endpoint not in barred:
         return named.endpoint
     return (await judges_of(desk, finding.family))[0]

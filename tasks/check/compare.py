@@ -8,10 +8,11 @@ from qedflow.core.search.drafts import Draft
 from qedflow.core.search.population import Candidate, Preference, Selection
 from qedflow.tasks.conversation import converse, fresh_call
 from qedflow.tasks.desk import Desk, step
+from qedflow.tasks.lean.judging import prefer_neither
 from qedflow.tasks.replies import choice
 
 
-@step("compare")
+@step("compare", in_lean=prefer_neither)
 async def compare(desk: Desk, key: str, first: Draft, second: Draft) -> Preference:
     winners = {"first": first.sha256, "second": second.sha256, "neither": None}
     parse = partial(choice, tag="verdict", options=winners)

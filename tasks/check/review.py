@@ -13,6 +13,7 @@ from qedflow.core.search.drafts import Draft
 from qedflow.serving.client.retry import JUNK
 from qedflow.tasks.check.reading import MOST_UNANSWERED, judge, replacement, replacing_void
 from qedflow.tasks.desk import Desk, step
+from qedflow.tasks.lean.judging import review_file
 from qedflow.tasks.replies import read_report, read_review
 
 
@@ -46,7 +47,7 @@ def _all_void(desk: Desk) -> bool:
     return sum(bool(check.fault) for check in latest) == MOST_UNANSWERED
 
 
-@step("review")
+@step("review", in_lean=review_file)
 async def review_once(desk: Desk, key: str, draft: Draft, previous: Check | Ruling | None) -> Check:
     # What a person said is for workers and adjudicators alone.
     earlier = [it for it in previous.findings if not it.from_person] if previous else []
@@ -101,7 +102,7 @@ async def read_as_referee(desk: Desk, key: str, draft: Draft, terms: GateTerms, 
 
 async def judges_of(desk: Desk, family: str) -> list[str]:
     """The fit endpoints of that family, or all fit ones if the settings now have none of it."""
-    fit = fit_judges(desk.settings, await desk.screenings())
+    fit = fit_judges(desk.settings, await desk.screened())
     if not fit:
         raise ConfigError("Every referee model passed blatantly wrong proofs. Name another in gate.referees.")
     return [name for name in fit if desk.family(name) == family] or fit

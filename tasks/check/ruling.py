@@ -17,7 +17,7 @@ from qedflow.tasks.desk import Desk, step
 
 @step("admission")
 async def admission(desk: Desk, key: str, draft: Draft, occasion: Occasion, after: StepResult) -> GateTerms:
-    return terms_now(desk, draft, occasion, await desk.screenings())
+    return terms_now(desk, draft, occasion, await desk.screened())
 
 
 def terms_now(

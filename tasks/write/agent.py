@@ -103,6 +103,8 @@ async def _run(
     relay, token = relay_for(desk, key, on_end), secrets.token_urlsafe(24)
     values = {"revising": given is not None, "mechanical": brief.mechanical, "replan": brief.replan}
     given_beside, context = agent_context(desk)
+    suffix = desk.problem.language.suffix
+    manuscript = MANUSCRIPT.replace(".tex", suffix)
     with listen(0) as listener:
         assignment = Assignment(
             # A problem that is started anew gets a clean one.
@@ -110,11 +112,12 @@ async def _run(
             round=key,
             task=given_beside + with_guidance(desk, desk.prompt("agent", findings=brief.findings, **values)),
             files={
-                "problem.tex": desk.problem.latex,
+                f"problem{suffix}": desk.problem.latex,
                 "findings.txt": "".join(f"{finding}\n\n" for finding in brief.findings) or None,
-                MANUSCRIPT: given,
+                manuscript: given,
                 STATUS: None,
             },
+            manuscript=manuscript,
             context=context,
             url=base_url(listener),
             token=SecretStr(token),

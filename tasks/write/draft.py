@@ -8,6 +8,7 @@ from qedflow.core.gate.findings import Typeset
 from qedflow.core.journal.database import message_text
 from qedflow.core.search.drafts import Draft, Purpose, Written
 from qedflow.tasks.desk import Desk, step
+from qedflow.tasks.lean.files import compile_file
 from qedflow.tasks.replies import answer_part
 from qedflow.tasks.write.solve import Brief, solve
 from qedflow.tools.latex.notice import with_notice
@@ -17,7 +18,7 @@ PARTIAL = "Partial result: this paper does not solve the whole problem."
 Worker = Callable[[Desk, str, Brief], Awaitable[Written]]
 
 
-@step("compile")
+@step("compile", in_lean=compile_file)
 async def typeset(
     desk: Desk, key: str, written: Written, parent: str | None = None, purpose: Purpose = Purpose.SOLUTION
 ) -> Draft:

@@ -14,6 +14,7 @@ from qedflow.core.journal.records import Attempt, StepResult
 from qedflow.core.search.plans import Lemma, LemmaOutcome, LemmaProof, LemmaState, Plan
 from qedflow.tasks.conversation import converse, fresh_call
 from qedflow.tasks.desk import Desk, step
+from qedflow.tasks.lean.lemmas import judge_lemma, prove_lemma, sketch
 from qedflow.tasks.replies import choice, elements, last_text, read_report
 from qedflow.tasks.workspace import Workspace
 
@@ -42,7 +43,7 @@ def read_plan(limits: DecomposeSettings, content: str) -> Plan:
     return Plan(lemmas=tuple(lemmas), outline=outline)
 
 
-@step("plan", void_on=NoUsableReplyError)
+@step("plan", void_on=NoUsableReplyError, in_lean=sketch)
 async def plan(desk: Desk, key: str, before: Plan | None, outcomes: Sequence[LemmaOutcome]) -> Plan:
     if not desk.journal.starting_with(Attempt, f"{key}@"):
         desk.require_time_for_attempt()
@@ -52,7 +53,7 @@ async def plan(desk: Desk, key: str, before: Plan | None, outcomes: Sequence[Lem
     return (await converse(desk, call, partial(read_plan, limits)))[0]
 
 
-@step("prove lemma", void_on=NoUsableReplyError)
+@step("prove lemma", void_on=NoUsableReplyError, in_lean=prove_lemma)
 async def prove(
     desk: Desk,
     key: str,
@@ -81,7 +82,7 @@ async def prove(
     )
 
 
-@step("review lemma")
+@step("review lemma", in_lean=judge_lemma)
 async def review_lemma(
     desk: Desk, key: str, lemma: Lemma, premises: Sequence[Lemma], proof: LemmaProof
 ) -> Check:
@@ -103,7 +104,12 @@ async def conclude(
     if checks and all(check.passed for check in checks):
         state = LemmaState.FALSE if proof.refutes else LemmaState.CHECKED
         return LemmaOutcome(
-            lemma=lemma, state=state, proof=proof.text, premises=tuple(premises), note=proof.approach
+            lemma=lemma,
+            state=state,
+            proof=proof.text,
+            premises=tuple(premises),
+            note=proof.approach,
+            source=desk.journal.text(proof.text) if desk.problem.in_lean and proof.text else "",
         )
     obstacles = [finding.message for check in checks for finding in check.findings if finding.blocking]
     return LemmaOutcome(lemma=lemma, state=LemmaState.STUCK, note=" ".join(obstacles[:2]) or proof.approach)

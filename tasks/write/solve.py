@@ -16,6 +16,8 @@ from qedflow.core.search.plans import LemmaOutcome, Plan, with_premises
 from qedflow.serving.client.call import Call
 from qedflow.tasks.conversation import converse, fresh_call, make_call, tokens_after, with_guidance
 from qedflow.tasks.desk import Desk, step
+from qedflow.tasks.lean.files import lean_in
+from qedflow.tasks.lean.lemmas import assemble
 from qedflow.tasks.replies import answer_part, claims_complete, last_text, texts_of, without, word
 from qedflow.tasks.workspace import Workspace
 from qedflow.tools.latex.extract import has_manuscript
@@ -66,6 +68,8 @@ class Brief(NamedTuple):
 @step("solve", void_on=NoUsableReplyError)
 async def solve(desk: Desk, key: str, brief: Brief) -> Written:
     """Continue the conversation while it is short enough; else start afresh from the whole draft."""
+    if desk.problem.in_lean and brief.plan and brief.written is None:
+        return await assemble(desk, brief.plan, brief.lemmas)
     # A turn that a resume finds under way may be finished already, so only a new one needs the time.
     if not brief.mechanical and not desk.journal.starting_with(Attempt, f"{key}@"):
         desk.require_time_for_attempt()
@@ -139,7 +143,9 @@ async def _write(desk: Desk, call: Call, files: str, *, may_decline: bool = Fals
         answer = answer_part(content)
         if may_decline and word(last_text(answer, "status")) == "nothing":
             return True
-        if not answer.strip() or not (desk.settings.latex.plain_replies or has_manuscript(answer)):
+        if desk.problem.in_lean:
+            lean_in(content)
+        elif not answer.strip() or not (desk.settings.latex.plain_replies or has_manuscript(answer)):
             raise UnparseableError("the reply holds no manuscript")
         return False
 

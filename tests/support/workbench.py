@@ -45,7 +45,9 @@ class Listening:
 
 
 class Workbench:
-    def __init__(self, root, environment, *, tex=False, position=0, statement=STATEMENT, **settings):
+    def __init__(
+        self, root, environment, *, tex=False, position=0, statement=STATEMENT, language="latex", **settings
+    ):
         self.folder = OutputFolder(root / "out")
         self.environment = environment
         self.overrides = {
@@ -57,7 +59,7 @@ class Workbench:
         self.transport = None
         self.ports = {}
         self._tex, self._position = tex, position
-        problem = Problem(id="p", latex=statement, stem="p")
+        problem = Problem(id="p", latex=statement, stem="p", language=language)
         Journal.create(
             self.folder.journal("p"), Opening(problem=problem, strategy=self.settings.run.strategy)
         )
@@ -93,7 +95,7 @@ class Workbench:
 
     @property
     def answer(self):
-        return self.folder.tex("p").read_text()
+        return (self.folder.root / self.entry.file).read_text()
 
     @property
     def steps(self):

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from qedflow.core.agent import MANUSCRIPT, STATUS, TOKEN_VARIABLE, Assignment, Delivery
+from qedflow.core.agent import STATUS, TOKEN_VARIABLE, Assignment, Delivery
 from qedflow.core.config.settings import AgentSettings
 from qedflow.core.errors import ConfigError, InputError
 from qedflow.core.output.files import naming_full_disk
@@ -47,7 +47,7 @@ class ConfinedAgent:
         with suppress(InputError):
             left["status"] = space.read(STATUS, 10_000)
         try:
-            left["manuscript"] = space.read(MANUSCRIPT, MAX_BYTES)
+            left["manuscript"] = space.read(assignment.manuscript, MAX_BYTES)
         except InputError as error:
             left["fault"] = str(error).rstrip(".")
         if limit := done.limit_met:

@@ -21,7 +21,7 @@ from qedflow.core.gate.screening import SCREENING
 from qedflow.core.journal.database import Journal
 from qedflow.core.journal.records import Phase, Status
 from qedflow.core.output.store import FolderStore
-from qedflow.core.problems.problem import Problem
+from qedflow.core.problems.problem import Language, Problem
 from qedflow.core.steering.instructions import Instruction
 from qedflow.flows.backends.pool.journal import LeaseLostError
 from qedflow.flows.backends.pool.worker import key_variable
@@ -236,7 +236,8 @@ class PoolBackend:
         with suppress(S3Error):
             await self._follow({**self._holders, **dict.fromkeys((*self._requests, *live), Holder(epoch=-1))})
             await self._read_inbox()
-        await self._export({*self._behind(), *(s for s in self._exported if not view.folder.pdf(s).exists())})
+        typeset = (s for s in self._exported if view.problems[s].language is Language.LATEX)
+        await self._export({*self._behind(), *(s for s in typeset if not view.folder.pdf(s).exists())})
         ended, results = self._ended, view.folder.read_results()
         if clock.now() >= deadline.work_ends_at:
             open_phases = (Phase.PENDING, Phase.RUNNING)

@@ -1,0 +1,1 @@
+"""Steps that work with Lean."""
