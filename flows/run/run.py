@@ -30,6 +30,7 @@ from qedflow.core.scheduling.broker import SharedBroker
 from qedflow.core.steering.inbox import FolderInbox
 from qedflow.flows.backends.children import on_stop_signals
 from qedflow.flows.prefect.host import PARENT_VARIABLE
+from qedflow.flows.problem.lean import require_statements
 from qedflow.flows.problem.wiring import DeskFactory, real_desks
 from qedflow.flows.run.closing import close_problems, keep_disk_reserve, release_disk_reserve
 from qedflow.flows.run.context import describe, gather_context, give_context
@@ -51,6 +52,7 @@ from qedflow.tasks.desk import Desk, PlainExecutor
 from qedflow.tasks.export import Exporter
 from qedflow.tools.context_files import RunContext
 from qedflow.tools.latex.compiler import require_tex
+from qedflow.tools.lean.judge import SandboxedLean
 
 if TYPE_CHECKING:
     from qedflow.flows.run.mirroring import Mirroring
@@ -269,10 +271,12 @@ class Run(AsyncExitStack):
         has_work = (left > 0 or not self.folder.manifest.exists()) and any(
             problem.id in spec.restart or not self._was_concluded(problem) for problem in claimed.problems
         )
-        if has_work or not here:
+        in_latex = any(not problem.in_lean for problem in claimed.problems)
+        if in_latex and (has_work or not here):
             require_tex()
         if has_work and here:
             require_strategy(settings)
+            await self._require_lean(claimed)
         probes: list[Probe] = []
         if has_work or manifest.simulated:
             with suppress(TimeoutError):  # A pool's endpoints may answer only its workers.
@@ -286,7 +290,23 @@ class Run(AsyncExitStack):
                 log.warning("%s", notice)
             keep_disk_reserve(self.folder, required=not settings.run.contest)
             self.callback(release_disk_reserve, self.folder)
-        return with_gate_notices(manifest, settings) if has_work else manifest
+        return with_gate_notices(manifest, settings) if has_work and in_latex else manifest
+
+    async def _require_lean(self, claimed: ClaimedFolder) -> None:
+        """In a contest nobody is there to mend it, so each problem that it concerns fails alone."""
+        restart = claimed.spec.restart
+        left = [p for p in claimed.problems if p.in_lean and (p.id in restart or not self._was_concluded(p))]
+        if not left:
+            return
+        try:
+            lean = SandboxedLean(self.settings.lean, self.folder.state)
+        except ConfigError as error:
+            if not self.settings.run.contest:
+                raise ConfigError(f"{left[0].id!r} is a Lean problem. {error}") from error
+            log.warning("The Lean problems will fail. %s", error)
+        else:
+            new = [p for p in left if p.id in restart or not self.folder.journal(p.stem).exists()]
+            await require_statements(lean, [] if self.settings.run.contest else new)
 
     def _was_concluded(self, problem: Problem) -> bool:
         seen = ProblemView(problem.id, problem.stem, self.folder.journal(problem.stem))
