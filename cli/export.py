@@ -158,7 +158,10 @@ def _copy_answers(view: "RunView", to: Path) -> list[str]:
                     files.remove(path)
                 else:
                     files.write(path, data)
-            write_scripts(files, to / view.folder.scripts(problem.stem).name, answer.decode(errors="replace"))
+            if tex.suffix == ".tex":
+                write_scripts(
+                    files, to / view.folder.scripts(problem.stem).name, answer.decode(errors="replace")
+                )
         except (DiskFullError, OSError) as error:
             failures.append(f"{problem.id} was not copied: {error}")
     return failures

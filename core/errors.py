@@ -16,6 +16,10 @@ class InputError(UsageError):
     """A problem set or manuscript cannot be read."""
 
 
+class CannotStartError(InputError):
+    """No work on this problem is possible until a person changes something."""
+
+
 class ConfigError(UsageError):
     """The configuration is wrong, or names something that is not there."""
 

@@ -58,4 +58,4 @@ def _shown(call: SimulatedCall, tag: str) -> str:
 def _induction(commands: list[Command], goal: Command) -> str:
     variable = re.search(r"\(\s*(\w+)", goal.code)
     names = ", ".join(it.name for it in commands if it.kind in ("def", "abbrev"))
-    return f"by\n  {f'induction {variable[1]} <;> ' if variable else ''}grind [{names}]"
+    return f"by\n  induction {variable[1]} <;> grind [{names}]" if variable else "by\n  decide"

@@ -19,8 +19,8 @@ from qedflow.core.ports import Literature
 from qedflow.prompts.library import quoted
 from qedflow.tasks.computing import PYTHON, algebra_tools, compute
 from qedflow.tasks.desk import Desk
-from qedflow.tasks.workspace import Change, Workspace
 from qedflow.tasks.lean.tool import LEAN, compile_for_worker
+from qedflow.tasks.workspace import Change, Workspace
 
 _MOST_HITS = 30
 

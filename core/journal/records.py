@@ -74,6 +74,8 @@ class Status(Record):
     settings_digest: str = ""
     limits: tuple[Limit, ...] | None = None
     """At a start, the budget that the settings gave. Earlier releases recorded none."""
+    lasting: bool = False
+    """Another start would meet the same error."""
 
     @property
     def phase(self) -> Phase:

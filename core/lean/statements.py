@@ -2,7 +2,7 @@
 
 from qedflow.core.journal.records import StepResult
 
-STATEMENT_KEY = "lean/statement"
+STATEMENT_KEY = "statement"
 
 
 class StatementCheck(StepResult):

@@ -10,8 +10,8 @@ from qedflow.core.errors import JournalError
 from qedflow.core.gate.checks import Ruling
 from qedflow.core.gate.scripts import shipped_files
 from qedflow.core.journal.database import Journal
-from qedflow.core.output.files import make_folder
 from qedflow.core.journal.records import Opening
+from qedflow.core.output.files import make_folder
 from qedflow.core.output.folder import OutputFolder
 from qedflow.core.output.own_files import OwnFiles
 from qedflow.core.output.results import Answer, Entry

@@ -11,6 +11,7 @@ from typing import Any
 from qedflow.core.clock import Deadline
 from qedflow.core.errors import (
     BudgetSpentError,
+    CannotStartError,
     DiskFullError,
     FolderBusyError,
     OutOfTimeError,
@@ -178,7 +179,7 @@ async def _search_once(desk: Desk, cutoff: Cutoff, guided: GuidedSearch) -> Stat
     except BudgetSpentError as error:
         return Status(stop=Stop.BUDGET, reason=str(error))
     except QedflowError as error:
-        return Status(stop=Stop.ERROR, reason=str(error))
+        return Status(stop=Stop.ERROR, reason=str(error), lasting=isinstance(error, CannotStartError))
     except Exception as error:
         # A fault of ours or of a user's strategy fails this problem alone, and its answer still ships.
         log.exception("Unexpected error in %s", desk.problem.stem)

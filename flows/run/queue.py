@@ -128,7 +128,7 @@ class ProblemQueue:
 
     def starts_again(self, status: Status) -> bool:
         return status.stop in (Stop.SHARE, Stop.INTERRUPTED, Stop.PAUSED) or (
-            status.stop is Stop.ERROR and self._run.contest
+            status.stop is Stop.ERROR and self._run.contest and not status.lasting
         )
 
     def settle(self, stem: str, status: Status, now: float) -> None:

@@ -90,7 +90,8 @@ def versions(state: ProblemState) -> dict[str, Version]:
         if draft.sha256 not in found:
             broken = last_of_lineage.get(lineage) if step.removeprefix("compile").isdigit() else None
             parent = broken or found.get(draft.parent or "")
-            relation = "LaTeX repair" if broken else _relation(draft, lineage, parent)
+            repair = "Lean repair" if draft.in_lean else "LaTeX repair"
+            relation = repair if broken else _relation(draft, lineage, parent)
             verdict, colour = _verdict(state, draft, draft.sha256 in at_gate)
             version = found[draft.sha256] = Version(len(found) + 1, draft, parent, relation, verdict, colour)
             version.prompted_by = help_given.pop(draft.key.partition("/")[0], None)

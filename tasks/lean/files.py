@@ -3,7 +3,7 @@
 import re
 
 from qedflow.core.chat import Message
-from qedflow.core.errors import ConfigError, UnparseableError
+from qedflow.core.errors import CannotStartError, ConfigError, UnparseableError
 from qedflow.core.frozen import sha256
 from qedflow.core.gate.findings import Finding, Severity
 from qedflow.core.journal.database import message_text
@@ -23,7 +23,7 @@ _LONGEST_MESSAGE = 3000
 
 def lean_of(desk: Desk) -> Lean:
     if desk.lean is None:
-        raise ConfigError("This is a Lean problem, and Lean cannot run here. qedflow doctor says why.")
+        raise CannotStartError("This is a Lean problem, and Lean cannot run here. qedflow doctor says why.")
     return desk.lean
 
 
@@ -109,6 +109,7 @@ async def compile_file(
         family=written.family,
         approach=written.approach,
         parent=parent,
+        files=written.files,
         language=Language.LEAN,
         proved=proved_helpers(statement, source, feedback),
     )

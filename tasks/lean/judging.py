@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from qedflow.core.errors import ConfigError, InputError
+from qedflow.core.errors import CannotStartError, ConfigError
 from qedflow.core.gate.checks import ANSWER_CHECK, LEAN_CHECK, Check, Progress, Ruling, Verdict
 from qedflow.core.gate.findings import Finding, Severity
 from qedflow.core.gate.ledger import identified
@@ -46,7 +46,9 @@ def as_check(key: str, name: str, role: str, verdict: LeanVerdict) -> Check:
 async def check_statement(desk: Desk, key: str) -> StatementCheck:
     verdict = await verdict_on(desk, desk.problem.latex, desk.problem.latex)
     if verdict.outcome is LeanOutcome.BAD_STATEMENT:
-        raise InputError(f"{verdict.reason} Correct it with qedflow steer replace, or set lean.project.")
+        raise CannotStartError(
+            f"{verdict.reason} Correct it with qedflow steer replace, or set lean.project."
+        )
     return StatementCheck(version=verdict.version)
 
 
@@ -58,7 +60,7 @@ async def _judge_once(desk: Desk, key: str, draft: Draft) -> Check:
 
 async def judge_draft(desk: Desk, draft: Draft) -> Check:
     """The same bytes get the same verdict, so the reviewer and the gate share one."""
-    return await _judge_once(desk, f"lean/judge-{draft.sha256[:16]}", draft)
+    return await _judge_once(desk, f"lean-{draft.sha256[:16]}", draft)
 
 
 async def review_file(desk: Desk, key: str, draft: Draft, previous: Check | Ruling | None) -> Check:
