@@ -46,9 +46,7 @@ def as_check(key: str, name: str, role: str, verdict: LeanVerdict) -> Check:
 async def check_statement(desk: Desk, key: str) -> StatementCheck:
     verdict = await verdict_on(desk, desk.problem.latex, desk.problem.latex)
     if verdict.outcome is LeanOutcome.BAD_STATEMENT:
-        raise CannotStartError(
-            f"{verdict.reason} Correct it with qedflow steer replace, or set lean.project."
-        )
+        raise CannotStartError(f"{verdict.reason} Correct it (qedflow steer replace), or lean.project.")
     return StatementCheck(version=verdict.version)
 
 
