@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from qedflow.cli.formalise import approve, formalise
 from qedflow.cli.options import Config, Json
 from qedflow.core.errors import ConfigError
 from qedflow.core.wording import printable
@@ -16,7 +17,9 @@ if TYPE_CHECKING:
 
 _MAX_BYTES = 16 * 2**20
 
-lean = typer.Typer(help="Check proofs in Lean.", no_args_is_help=True, rich_markup_mode=None)
+lean = typer.Typer(
+    help="Check proofs in Lean, and formalise accepted ones.", no_args_is_help=True, rich_markup_mode=None
+)
 
 
 @lean.command()
@@ -61,3 +64,7 @@ def _in_words(verdict: "LeanVerdict") -> str:
     return "\n".join(
         [f"Verified. {verdict.reason}", *answers, f"Axioms: {', '.join(verdict.axioms) or 'none'}."]
     )
+
+
+lean.command()(formalise)
+lean.command()(approve)

@@ -46,7 +46,7 @@ def hint(
     from qedflow.flows.steering import verbs
 
     said = _text(text, file)
-    _give(directory, json, lambda place: verbs.hint(place, problem, said))
+    give(directory, json, lambda place: verbs.hint(place, problem, said))
 
 
 @steer.command()
@@ -65,7 +65,7 @@ def reject(
     from qedflow.flows.steering import verbs
 
     said, tex = _text(text, file), None if draft is None else read_source(draft, _MOST_BYTES).text
-    _give(directory, json, lambda place: verbs.reject(place, problem, said, tex))
+    give(directory, json, lambda place: verbs.reject(place, problem, said, tex))
 
 
 @steer.command()
@@ -83,7 +83,7 @@ def answer(
     from qedflow.flows.steering import verbs
 
     said = _text(text, file)
-    _give(directory, json, lambda place: verbs.answer(place, problem, said, question))
+    give(directory, json, lambda place: verbs.answer(place, problem, said, question))
 
 
 @steer.command()
@@ -115,7 +115,7 @@ def add(
             found = [found[0].model_copy(update={"id": name.strip(), "stem": stems_for([name.strip()])[0]})]
         return verbs.add(place, found, follows)
 
-    _give(directory, json, store)
+    give(directory, json, store)
 
 
 @steer.command()
@@ -123,7 +123,7 @@ def replace(directory: Where, statement: Statements, problem: One = None, json: 
     """Correct a statement. Earlier work stays as context, and no acceptance does."""
     from qedflow.flows.steering import verbs
 
-    _give(directory, json, lambda place: verbs.replace(place, problem, _problems(place, statement, {})))
+    give(directory, json, lambda place: verbs.replace(place, problem, _problems(place, statement, {})))
 
 
 @steer.command()
@@ -131,7 +131,7 @@ def pause(directory: Where, problem: OneOrAll = None, json: Json = False) -> Non
     """Start no more calls. Those in flight finish."""
     from qedflow.flows.steering import verbs
 
-    _give(directory, json, lambda place: verbs.pause(place, problem))
+    give(directory, json, lambda place: verbs.pause(place, problem))
 
 
 @steer.command("continue")
@@ -139,7 +139,7 @@ def continue_(directory: Where, problem: OneOrAll = None, json: Json = False) ->
     """End a pause."""
     from qedflow.flows.steering import verbs
 
-    _give(directory, json, lambda place: verbs.continue_(place, problem))
+    give(directory, json, lambda place: verbs.continue_(place, problem))
 
 
 @steer.command("set")
@@ -167,15 +167,15 @@ def set_(
     if problem is not None and not own:
         raise InputError("The deadline is the whole run's. Leave --problem out.")
     if deadline is not None:
-        _give(directory, json, lambda place: verbs.set_deadline(place, _moment(deadline)))
+        give(directory, json, lambda place: verbs.set_deadline(place, _moment(deadline)))
     elif extend is not None:
-        _give(directory, json, lambda place: verbs.extend_deadline(place, duration_of("--extend", extend)))
+        give(directory, json, lambda place: verbs.extend_deadline(place, duration_of("--extend", extend)))
     else:
         ceilings = read_ceilings(budget, "--budget") if budget else None
-        _give(directory, json, lambda place: verbs.set_problem(place, problem, ceilings, priority))
+        give(directory, json, lambda place: verbs.set_problem(place, problem, ceilings, priority))
 
 
-def _give(directory: str, json: bool, store: Callable[["Place"], "Given"]) -> None:
+def give(directory: str, json: bool, store: Callable[["Place"], "Given"]) -> None:
     from qedflow.cli.terminal import make_console, say
     from qedflow.flows.steering.places import reach
     from qedflow.flows.steering.receipts import receipt

@@ -168,6 +168,9 @@ class Store(Protocol):
         """Keep the best draft for the user, and say where."""
         ...
 
+    def keep_formalisation(self, files: Mapping[str, str]) -> None:
+        """These Lean files beside the answer, and no others."""
+
     def keep_partial(self, tex: str | None) -> str | None:
         """Keep a checked partial result that does not ship, and say where. None removes it."""
         ...

@@ -41,6 +41,7 @@ ROLES: dict[str, Callable[[Options, SimulatedCall, random.Random], Labelled]] = 
     "exposition": readers.exposition,
     "fidelity": readers.fidelity,
     "grade": readers.grade,
+    "formalise": readers.formalise,
 }
 _SHELLS: dict[str, Callable[[str], dict[str, object]]] = {
     "exec_command": lambda line: {"cmd": line},

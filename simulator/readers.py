@@ -97,6 +97,11 @@ def claim(options: Options, call: SimulatedCall, rng: random.Random) -> Labelled
     return "<claim>A simulated sum has a closed form.</claim>", read_truth(call.manuscript)
 
 
+def formalise(options: Options, call: SimulatedCall, rng: random.Random) -> Labelled:
+    """It declines, so that no simulated proof is ever listed as verified."""
+    return "<cannot>A simulated theorem says nothing that Lean could state.</cannot>", Truth.SOUND
+
+
 def sanity(options: Options, call: SimulatedCall, rng: random.Random) -> Labelled:
     """A simulated flaw is in the proof, which this check does not see."""
     return _report(options, call, rng, [], "no_errors")[0], Truth.SOUND

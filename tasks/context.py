@@ -16,7 +16,7 @@ from qedflow.serving.client.call import Call
 from qedflow.tasks.desk import Desk
 from qedflow.tasks.toolbox import READ, READ_CONTEXT
 
-_WITHOUT_THE_PROBLEM = ("source", "recall")
+_WITHOUT_THE_PROBLEM = ("source", "recall", "back_translate")
 _SHORTEST_OPENING = 2000
 _MOST_PAPERS_NAMED = 40
 

@@ -18,6 +18,7 @@ from qedflow.core.output.results import Answer, Entry, explain, shipping_order
 from qedflow.core.ports import Compiler, Store
 from qedflow.core.problems.problem import Problem
 from qedflow.core.search.drafts import Draft
+from qedflow.reports.data.formalising import formal_entries, lean_files, lean_lines, undecided_counterexample
 from qedflow.reports.data.results import HUMAN_INPUT, Result, condition_lines
 from qedflow.reports.text.steps import step_line
 from qedflow.tools.latex.notice import with_notice
@@ -124,6 +125,8 @@ class Exporter:
         )
         partial = None if answer is Answer.PARTIAL else self.state.partial
         aside = self.store.keep_partial(self.store.journal.text(partial.sha256) if partial else None)
+        if self.state.formalising.results:
+            self.store.keep_formalisation(lean_files(self.state))
         entry = self._entry(answer, tex, pages).model_copy(
             update={"best_draft": kept, "partial_result": aside}
         )
@@ -137,15 +140,19 @@ class Exporter:
         said = ruling.model_dump(include=told) if ruling else {}
         unseen = (record.notice for record in self.state.context.unseen.values())
         scripts = {} if self.problem.in_lean else shipped_files(tex)
+        if answer is Answer.ACCEPTED and self.state.formalising.results:
+            said["lean"] = self.state.formalising.status(sha256(tex))
+            said["formalisations"] = formal_entries(self.state, self.problem.stem)
         return Entry(
-            **said | {"unchecked": (*said.get("unchecked", ()), *unseen)},
+            **said
+            | {"unchecked": (*said.get("unchecked", ()), *unseen, *undecided_counterexample(self.state))},
             id=self.problem.id,
             file=self.problem.stem + self.problem.language.suffix,
             scripts=tuple(f"{self.problem.stem}{SCRIPTS}/{name}" for name in scripts),
             state=self.state.phase,
             answer=answer,
             outcome=self.state.outcome_of(self.state.drafts[sha256(tex)]) if passed else ProblemOutcome.NONE,
-            reason=explain(self.state, answer),
+            reason=" ".join((explain(self.state, answer), *lean_lines(self.state))),
             sha256=sha256(tex),
             pages=pages,
             human_input=self.state.human_input,

@@ -467,6 +467,12 @@ class LeanSettings(Section):
     """How many Lean processes a run has at once."""
     automation: bool = True
     """Try Lean's own tactics on a Lean problem, and on each of its lemmas, before asking a model."""
+    formalise: bool | None = None
+    """Formalise accepted proofs unasked, if all endpoints are rented. Unset: if there is a project."""
+    statements: PositiveInt = 3
+    """When formalising, how often a statement is written before it is given up as unfaithful."""
+    attempts: PositiveInt = 4
+    """When formalising, the attempts at a proof, each with its repairs. The negation gets half as many."""
 
 
 class NotifySettings(Section):

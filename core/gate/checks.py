@@ -24,6 +24,7 @@ CHECK_NAMES = {
     "lemma_review": "review of a lemma",
     LEAN_CHECK: "check by Lean's kernel",
     ANSWER_CHECK: "check of the answer",
+    "lean_counterexample": "counterexample in Lean",
 }
 """What users call the check of each role, where that is not the role itself."""
 

@@ -25,6 +25,7 @@ from qedflow.core.journal.records import (
     StepResult,
     Stop,
 )
+from qedflow.core.lean.formalising import Formalising
 from qedflow.core.scheduling.budget import Spend, total_spend, unreported_output
 from qedflow.core.search.breaker import Breaker
 from qedflow.core.search.drafts import Draft, Purpose, Written
@@ -70,6 +71,7 @@ class ProblemState:
     ledger: Ledger = field(default_factory=Ledger)
     notebook: Notebook = field(default_factory=Notebook)
     context: ProblemContext = field(default_factory=ProblemContext)
+    formalising: Formalising = field(default_factory=Formalising)
     rounds: int = 0
     spend: Spend = field(default_factory=Spend)
     simulated: bool = False
@@ -117,6 +119,7 @@ class ProblemState:
             self._best_solution = None
         self.notebook.note(record)
         self.context.note(record)
+        self.formalising.note(record)
         match record:
             case Opening():
                 self.opening = record
@@ -214,11 +217,22 @@ class ProblemState:
         return self.paused or self.replaced
 
     @property
+    def asked_to_formalise(self) -> bool:
+        """The accepted proof, and that is not finished."""
+        accepted = self.accepted if self.formalising.requests else None
+        return accepted is not None and accepted.sha256 in self.formalising.requests
+
+    @property
     def reopened(self) -> bool:
         """It has stopped, and an instruction has given it work again."""
         stop = self.status.stop if self.status else None
-        if stop is None or self.held or self.accepted is not None:
+        if stop is None or self.held:
             return False
+        if self.accepted is not None:
+            return self.asked_to_formalise and any(
+                told.verb in (Verb.FORMALISE, Verb.CONTINUE, Verb.SET)
+                for told in self.instructions[self._instructions_before_status :]
+            )
         return stop is Stop.PAUSED or any(
             told.verb.is_help
             or (told.budget is not None and stop is Stop.BUDGET)

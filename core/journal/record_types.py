@@ -23,6 +23,13 @@ from qedflow.core.journal.records import (
     StepResult,
     ToolResult,
 )
+from qedflow.core.lean.formalising import (
+    Formalisation,
+    FormalisingStopped,
+    Stated,
+    StatementReading,
+    Translation,
+)
 from qedflow.core.lean.statements import StatementCheck
 from qedflow.core.search.breaker import Breaker
 from qedflow.core.search.drafts import Draft, Written
@@ -36,6 +43,7 @@ _TYPES: tuple[type[Record], ...] = (
     *(Written, Draft, Breaker, DeadEnd, Plan, LemmaProof, LemmaOutcome, Preference, Selection),
     *(GateTerms, Check, Clauses, Claimed, Adjudication, Ruling, Grading),
     *(RepairCheck, Planting, Measurement, Rerun),
+    *(Stated, Translation, StatementReading, Formalisation, FormalisingStopped),
     *(CitationList, Resolution, Fetched, SourceReading, Recollections),
     *(Context, FiguresUnseen, PremiseUse),
     StatementCheck,

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from qedflow.core.errors import InputError, JournalError
 from qedflow.core.journal.database import Journal
+from qedflow.core.lean.formalising import FILE_NAMES
 from qedflow.core.output.blank import blank_answer, blank_pdf
 from qedflow.core.output.own_files import Author
 from qedflow.core.problems.problem import Language
@@ -34,6 +35,9 @@ class Authorship:
         self._run = run
 
     def __call__(self, path: Path, data: bytes) -> Author:
+        stem, _, name = path.stem.rpartition(".")
+        if path.suffix == ".lean" and name in FILE_NAMES and self._is_our_tex(stem, data):
+            return Author.QEDFLOW
         if path.suffix in (".tex", ".lean"):
             return Author.QEDFLOW if self._is_our_tex(path.stem, data) else Author.OTHER
         if path.suffix == ".pdf":

@@ -10,6 +10,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from qedflow.core.errors import InputError
+from qedflow.core.lean.formalising import FILE_NAMES, formal_file
 from qedflow.core.output.authorship import Authorship
 from qedflow.core.output.files import PARTIAL_SUFFIX, write_atomically
 from qedflow.core.output.locks import Lock
@@ -152,7 +153,11 @@ class OutputFolder:
         names = {answer: answer.name}
         if language is Language.LATEX:
             names |= {self.pdf(stem): f"{stem}.pdf", self.partial(stem): f"partial-{stem}.tex"}
+            names |= {path: path.name for path in (self.formalisation(stem, it) for it in FILE_NAMES)}
         return names | {path: f"draft-{path.name}" for path in drafts}
+
+    def formalisation(self, stem: str, name: str) -> Path:
+        return self.root / formal_file(stem, name)
 
     def journal(self, stem: str) -> Path:
         return self.state / "journals" / f"{stem}.db"
@@ -181,7 +186,7 @@ class OutputFolder:
 
     def remove_unrenamed(self) -> None:
         """Files that a kill left half written. Only while no problem is live."""
-        for place in ("", "drafts/", "drafts/partial/", "state/", "state/journals/"):
+        for place in ("", "drafts/", "drafts/partial/", "lean/", "state/", "state/journals/"):
             for path in self.root.glob(f"{place}.*{PARTIAL_SUFFIX}"):
                 if re.fullmatch(rf"\..+\.\d+{re.escape(PARTIAL_SUFFIX)}", path.name):
                     path.unlink(missing_ok=True)

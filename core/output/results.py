@@ -13,6 +13,7 @@ from qedflow.core.gate.ledger import Disposition, Ledger
 from qedflow.core.gate.outcomes import LeanStatus, ProblemOutcome
 from qedflow.core.journal.problem_state import ProblemState
 from qedflow.core.journal.records import Phase, Stop
+from qedflow.core.lean.formalising import FormalEntry
 from qedflow.core.problems.problem import Language
 from qedflow.core.search.drafts import Draft
 from qedflow.core.steering.instructions import Verb
@@ -49,6 +50,7 @@ class Entry(Frozen):
     unchecked_citations: tuple[str, ...] = ()
     human_input: bool = False
     lean: LeanStatus | None = None
+    formalisations: tuple[FormalEntry, ...] = ()
     simulated: bool = False
 
     @property

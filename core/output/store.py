@@ -1,7 +1,7 @@
 """One problem's files, written only by the process that holds its lock."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ from qedflow.core.gate.checks import Ruling
 from qedflow.core.gate.scripts import shipped_files
 from qedflow.core.journal.database import Journal
 from qedflow.core.journal.records import Opening
+from qedflow.core.lean.formalising import FILE_NAMES
 from qedflow.core.output.files import make_folder
 from qedflow.core.output.folder import OutputFolder
 from qedflow.core.output.own_files import OwnFiles
@@ -52,6 +53,14 @@ class FolderStore:
             if _read(target) != text.encode():
                 self._folder.files.write(target, text.encode())
         return path.relative_to(self._folder.root).as_posix()
+
+    def keep_formalisation(self, files: Mapping[str, str]) -> None:
+        for name in FILE_NAMES:
+            path = self._folder.formalisation(self._stem, name)
+            if name not in files:
+                self._folder.files.remove(path)
+            elif _read(path) != files[name].encode():
+                self._folder.files.write(path, files[name].encode())
 
     def keep_partial(self, tex: str | None) -> str | None:
         path = self._folder.partial(self._stem)

@@ -22,6 +22,8 @@ class Priority(IntEnum):
     """A conversation's next turn, while its earlier ones are still cached."""
     REVIEW = 2
     WRITE = 3
+    SPARE = 4
+    """Formalising a proof that is accepted already."""
 
 
 on_uptake: ContextVar[Callable[[], None]] = ContextVar("on_uptake", default=lambda: None)

@@ -16,6 +16,8 @@ class Lemma(Frozen):
     """Names of earlier lemmas of its plan."""
     context: str = Field(default="", exclude_if=lambda context: not context)
     """In Lean, the imports and definitions that come before it."""
+    guide: str = Field(default="", exclude_if=lambda guide: not guide)
+    """For a formalised statement, what its prover is told in place of a plan."""
 
     @property
     def id(self) -> str:

@@ -17,6 +17,8 @@ class Verb(StrEnum):
     PAUSE = "pause"
     CONTINUE = "continue"
     SET = "set"
+    FORMALISE = "formalise"
+    APPROVE = "approve"
 
     @property
     def is_help(self) -> bool:
@@ -36,9 +38,9 @@ class Instruction(Record):
     problem: str | None = None
     """The id. None is every problem."""
     text: str = ""
-    """The hint, the reason for a rejection, or the answer."""
+    """The hint, the reason for a rejection, the answer, or a note on what to state in Lean."""
     about: str = ""
-    """The hash of what is rejected or replaced, the key of the question, or how the deadline moves."""
+    """The hash of what it acts on, the key of the question, or how the deadline moves."""
     draft: str = ""
     """The person's own manuscript, with a rejection."""
     statements: tuple[Problem, ...] = ()

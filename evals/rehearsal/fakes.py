@@ -1,5 +1,6 @@
 """What takes the place of the disk, TeX and Python when only the search and the gate are measured."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from qedflow.core.clock import Clock
@@ -29,6 +30,9 @@ class MemoryStore:
 
     def keep_draft(self, tex: str, findings: str) -> str:
         return "nowhere"
+
+    def keep_formalisation(self, files: Mapping[str, str]) -> None:
+        pass
 
     def keep_partial(self, tex: str | None) -> str | None:
         return None

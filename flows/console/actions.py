@@ -30,6 +30,8 @@ class Fields(Frozen):
     question: str | None = None
     proof: str = ""
     """The hash of the proof that the page showed."""
+    statement: str = ""
+    """The hash of the Lean statement that the page showed."""
 
 
 async def read_form(request: Request, kind: type[Form]) -> Form:
@@ -85,6 +87,10 @@ def _store(place: Place, verb: str, fields: Fields) -> verbs.Given:
             return verbs.reject(place, problem_id, text)
         case "answer":
             return verbs.answer(place, problem_id, text, fields.question)
+        case "formalise":
+            return verbs.formalise(place, problem_id, text)
+        case "approve":
+            return verbs.approve(place, problem_id, fields.statement)
         case "pause":
             return verbs.pause(place, problem_id)
         case "continue":

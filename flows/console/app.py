@@ -13,7 +13,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from qedflow.core.errors import QedflowError
-from qedflow.flows.console import actions, calls, history, overview, paper, starting
+from qedflow.flows.console import actions, calls, formalising, history, overview, paper, starting
 from qedflow.flows.console.access import LoginRequired
 from qedflow.flows.console.runs import Runs
 from qedflow.reports.page.assets import bundle
@@ -26,6 +26,7 @@ PARTS = [
     calls,
     overview,
     history,
+    formalising,
     actions,
     starting,
 ]

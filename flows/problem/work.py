@@ -21,6 +21,7 @@ from qedflow.core.errors import (
 from qedflow.core.journal.outages import Outage
 from qedflow.core.journal.problem_state import latest_outages
 from qedflow.core.journal.records import Status, Stop
+from qedflow.flows.problem import formalising
 from qedflow.flows.problem.guided import GuidedSearch
 from qedflow.flows.problem.lean import by_automation, prepare
 from qedflow.flows.problem.partial import clear_partial, has_material, submit_partial, time_for_partial
@@ -159,10 +160,15 @@ async def _strategy(desk: Desk) -> str:
 
 
 async def _search(desk: Desk, cutoff: Cutoff, guided: GuidedSearch) -> Status:
-    """Again, if an instruction came just as it ended."""
+    """Again, if an instruction came just as it ended, or if formalising withdrew the acceptance."""
+    state = desk.recorder.state
     while True:
+        if formalising.is_due(desk):
+            await formalising.formalise_while_accepted(desk, guided.news)
+            if state.accepted is not None:
+                return Status(stop=Stop.EXHAUSTED)
         status = await _search_once(desk, cutoff, guided)
-        if status.stop is Stop.ERROR or not guided.has_news:
+        if status.stop is Stop.ERROR or not (guided.has_news or state.asked_to_formalise):
             return status
 
 

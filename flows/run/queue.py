@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from qedflow.core.clock import Deadline
 from qedflow.core.config.settings import RunSettings
+from qedflow.core.journal.problem_state import ProblemState
 from qedflow.core.journal.records import Status, Stop
 from qedflow.flows.run.stops import CANCELLED, INTERRUPTED
 from qedflow.reports.data.view import ProblemView
@@ -64,10 +65,14 @@ class ProblemQueue:
         self.deadline = deadline
         self.wait_after_death: Callable[[int], float] = float
         """Seconds, by the number of deaths in a row."""
+        self.wants_spare_place: Callable[[ProblemState], bool] = lambda _: False
+        """Asked of each accepted problem. It then starts once more, when no other is waiting."""
         self.rounds = 0
         """It grows while the supervisor is alive, and not hung."""
         self._problems = problems
         self._run = run
+        self._spare: dict[str, bool] = {}
+        """Those that wanted a spare place, and whether each still waits for it."""
         self._deaths: Counter[str] = Counter()
         self._failures: Counter[str] = Counter()
         self._shares_used: Counter[str] = Counter()
@@ -92,6 +97,10 @@ class ProblemQueue:
             others = self.waiting.keys() - self.held
             peers = sum(self._shares_used[other] <= self._shares_used[stem] for other in others)
             yield stem, share_of(left, peers, self._run.max_live)
+        for stem in [stem for stem, waits in self._spare.items() if waits and stem not in self.held]:
+            if left <= 0 or len(self.started) >= self._run.max_live or self.waiting.keys() - self.held:
+                return
+            yield stem, None
 
     def seconds_until_due(self, now: float) -> float | None:
         moments = (*self.waiting.values(), self.deadline.work_ends_at)
@@ -103,6 +112,8 @@ class ProblemQueue:
         underway = found is WorkerState.WORKING and state.status is not None and state.status.stop is None
         self.started[stem] = _Start(len(state.statuses) - underway, len(state.steps), ours=found is None)
         self.waiting.pop(stem, None)
+        if stem in self._spare:
+            self._spare[stem] = False
 
     def observe(self, workers: Mapping[str, WorkerState], now: float) -> dict[str, Status]:
         """Returns those that ended without saying why, with the cause. Each stays until it is settled."""
@@ -136,6 +147,8 @@ class ProblemQueue:
         self._deaths[stem] = self._deaths_with_this(stem) if status.stop is Stop.INTERRUPTED else 0
         # Someone else's process may have read the deadline before an --extend.
         early = not self.started.pop(stem).ours and status.stop is Stop.DEADLINE
+        if status.stop is Stop.ACCEPTED and self.wants_spare_place(self._problems[stem].state):
+            self._spare.setdefault(stem, True)
         if self._problems[stem].damage is not None or not (self.starts_again(status) or early):
             return
         if status.stop is Stop.INTERRUPTED:

@@ -30,6 +30,7 @@ from qedflow.core.scheduling.broker import SharedBroker
 from qedflow.core.steering.inbox import FolderInbox
 from qedflow.flows.backends.children import on_stop_signals
 from qedflow.flows.prefect.host import PARENT_VARIABLE
+from qedflow.flows.problem.formalising import is_worth_a_spare_place
 from qedflow.flows.problem.lean import require_statements
 from qedflow.flows.problem.wiring import DeskFactory, real_desks
 from qedflow.flows.run.closing import close_problems, keep_disk_reserve, release_disk_reserve
@@ -139,6 +140,7 @@ class Run(AsyncExitStack):
             left = [problem for problem in asked if not _is_concluded(problem, view.settings)]
             stems = [p.stem for p in left] if spec.pool_address else await run._bring_up_to_date(asked, left)
             run.queue = ProblemQueue(view.problems, stems, view.settings.run, manifest.deadline)
+            run.queue.wants_spare_place = partial(is_worth_a_spare_place, settings=view.settings)
             pooled = spec.pool_address is not None
             run.steering = RunSteering(view, run.queue, run.clock, [p.stem for p in asked], pooled=pooled)
             run.in_background(run._keep_reporting())
@@ -393,4 +395,5 @@ def refuse_mixing(
 def _is_concluded(problem: ProblemView, settings: Settings) -> bool:
     status = problem.state.status or Status()
     exhausted = status.stop is Stop.EXHAUSTED and status.settings_digest == settings.digest
-    return (exhausted or status.stop is Stop.ACCEPTED) and not has_more_to_do(problem.state)
+    more = has_more_to_do(problem.state) or problem.state.asked_to_formalise
+    return (exhausted or status.stop is Stop.ACCEPTED) and not more

@@ -96,7 +96,11 @@ class RunSteering:
             self._queue.add(stem)
         # No worker is started only to write these down.
         waiting = untaken(problem, own) if self._pooled else []
-        if done := [told for told in waiting if told.verb not in (Verb.HINT, Verb.ANSWER, Verb.REPLACE)]:
+        if done := [
+            told
+            for told in waiting
+            if told.verb not in (Verb.HINT, Verb.ANSWER, Verb.REPLACE, Verb.FORMALISE)
+        ]:
             mark_applied(view, done, self._clock)
         self._settled[stem] = seen
         self._extended.discard(stem)

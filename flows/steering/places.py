@@ -129,7 +129,7 @@ class S3Place:
     def apply_if_stopped(self, instruction: Instruction) -> bool:
         if self.is_live():
             return False
-        if instruction.verb in (Verb.REJECT, Verb.REPLACE, Verb.ANSWER):
+        if instruction.verb in (Verb.REJECT, Verb.REPLACE, Verb.ANSWER, Verb.APPROVE):
             self._withdraw_answer(instruction)
         return True
 

@@ -35,13 +35,14 @@ def receipt(place: Place, given: Given, wait: float | None = None) -> Receipt:
     block_until(is_done, every=place.patience / 40, timeout=place.patience if wait is None else wait)
     view = place.look(told.problem)
     row = instruction_row(view, told)
+    needs_run = told.verb is not Verb.APPROVE or not row.took_effect_at
     return Receipt(
         **row.model_dump(),
         repeated=given.repeated,
         running=not stopped,
         waits_for=None if row.took_effect_at else _awaited(told, stopped),
         notes=tuple(_notes(view, told, stopped)),
-        resume=_resume_command(place, view) if stopped else None,
+        resume=_resume_command(place, view) if stopped and needs_run else None,
     )
 
 

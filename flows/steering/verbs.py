@@ -11,6 +11,8 @@ from qedflow.core.config.sections import Ceilings
 from qedflow.core.durations import format_duration
 from qedflow.core.errors import InputError, JournalError
 from qedflow.core.journal.problem_state import ProblemState
+from qedflow.core.journal.records import Phase
+from qedflow.core.lean.formalising import Formalisation
 from qedflow.core.problems.problem import Problem
 from qedflow.core.steering.inbox import FolderInbox
 from qedflow.core.steering.instructions import Instruction, Verb
@@ -25,6 +27,7 @@ from qedflow.reports.data.tokens import timestamp
 LONGEST_TEXT = 20_000
 """Characters. The text goes into every later prompt of the problem's workers."""
 _REPEAT_SECONDS = 15 * 60
+_SHORTEST_HASH = 12
 
 
 class Given(NamedTuple):
@@ -187,6 +190,62 @@ def replace(place: Place, problem_id: str | None, statements: Sequence[Problem])
     kept = [it for it in old.figures if Path(it.name).stem in latex or Path(it.name).stem not in old.latex]
     new = old.model_copy(update={"latex": latex, "figures": meant[0].figures or tuple(kept)})
     return run.store(problem=problem_id, statements=(new,), about=statement_digest(old))
+
+
+def formalise(place: Place, problem_id: str | None, note: str = "") -> Given:
+    """``note`` tells the statement's author what an earlier statement got wrong."""
+    run = _Run(place, Verb.FORMALISE)
+    problem_id, note = run.choose(problem_id), note.strip() and _checked(note, "note")
+    if note and run.view.settings.run.contest:
+        raise InputError(
+            f"{place.address} runs under --contest, whose rules forbid help. Leave the note out."
+        )
+    state = run.state(problem_id)
+    if (accepted := state.accepted) is None:
+        raise InputError(f"{problem_id!r} has no accepted proof to formalise. Ask again when it has one.")
+    if accepted.in_lean:
+        raise InputError(f"{problem_id!r} is a Lean problem, and Lean has verified its answer already.")
+    waiting = state.formalising.requests.get(accepted.sha256)
+    is_over = state.phase in (Phase.FINISHED, Phase.FAILED)
+    if waiting is not None and note in ("", waiting.text) and not is_over:
+        return Given(waiting, repeated=True)
+    if waiting is None and not note and state.formalising.status(accepted.sha256):
+        raise InputError(
+            f"Lean has verified the theorem of {problem_id!r} already. To have it stated again, say in a "
+            "note what is wrong with the statement."
+        )
+    return run.store(
+        problem=problem_id, about=accepted.sha256, text=note or (waiting.text if waiting else "")
+    )
+
+
+def to_approve(place: Place, problem_id: str | None, statement: str = "") -> tuple[Problem, Formalisation]:
+    """``statement`` is its hash, or the start of that. Without it, the theorem comes before a lemma."""
+    run = _Run(place, Verb.APPROVE)
+    state = run.state(problem_id := run.choose(problem_id))
+    verified = state.formalising.verified(state.accepted.sha256) if state.accepted else []
+    if not verified or state.opening is None:
+        raise InputError(
+            f"{problem_id!r} has no verified Lean statement to approve. qedflow lean formalise asks for one."
+        )
+    meant = [it for it in verified if it.statement_sha256.startswith(statement.strip().lower())]
+    if not meant:
+        raise InputError(
+            f"{problem_id!r} has no verified statement with the hash {statement!r}. Another may have taken "
+            "the place of the one you read, so read it again."
+        )
+    return state.opening.problem, meant[0]
+
+
+def approve(place: Place, problem_id: str | None, statement: str) -> Given:
+    """``statement`` is the hash of the bytes that the person read."""
+    if len(statement.strip()) < _SHORTEST_HASH:
+        raise InputError(f"Give at least {_SHORTEST_HASH} characters of the statement's hash.")
+    problem, result = to_approve(place, problem_id, statement)
+    run = _Run(place, Verb.APPROVE)
+    if same := [told for told in run.earlier(problem.id) if told.about == result.approval]:
+        return Given(same[-1], repeated=True)
+    return run.store(problem=problem.id, about=result.approval)
 
 
 def pause(place: Place, problem_id: str | None = None) -> Given:

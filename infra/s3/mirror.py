@@ -31,7 +31,7 @@ _GROWING = ("report.html", "token_usage.jsonl")
 # Only what is named here travels, in either direction.
 _FILE = re.compile(
     r"(drafts/(partial/)?|state/set-aside/[^/]+/)[^/]+\.(tex|lean|pdf|txt)|[^/]+\.(tex|lean|pdf)"
-    r"|state/run\.json|results\.json|progress\.json|report\.html|token_usage\.jsonl"
+    r"|lean/[^/]+\.lean|state/run\.json|results\.json|progress\.json|report\.html|token_usage\.jsonl"
     rf"|state/(alerts|on-end)\.json|{KEPT}/{COPY_NAME}"
     r"|[^/]+\.scripts/\w[\w.+-]*"
 )
@@ -45,6 +45,7 @@ _PLACES = (
     "state/set-aside/*/",
     f"{KEPT}/",
     "*.scripts/",
+    "lean/",
 )
 _CATALOGUE, _ROWS = "state/mirror/catalogue/", "state/mirror/rows/"
 _GROWING_BYTES_PER_SECOND = 200_000
@@ -145,7 +146,7 @@ class Mirror:
         # A withdrawn draft or a stale PDF goes. An answer is only ever replaced.
         for name in self._digests.keys() - present:
             if (
-                name.startswith("drafts/")
+                name.startswith(("drafts/", "lean/"))
                 or ".scripts/" in name
                 or (name.endswith(".pdf") and f"{name[:-4]}.tex" in present)
             ):

@@ -52,6 +52,10 @@ def in_words(told: Instruction) -> str:
             parts = [f"budget {amount:,} {measure}" for measure, amount in values.items()]
             parts += [f"priority {told.priority}"] * (told.priority is not None)
             return ", ".join([f"deadline {timestamp(told.ends_at)}"] if told.ends_at else parts)
+        case Verb.FORMALISE:
+            return told.text or "the accepted proof"
+        case Verb.APPROVE:
+            return f"the Lean statement {told.about.rpartition('/')[2][:12]}"
         case Verb.ANSWER:
             return f"{told.about}: {told.text}"
     return told.text + (" (With a draft.)" if told.draft else "")

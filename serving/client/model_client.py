@@ -17,6 +17,7 @@ from qedflow.core.frozen import sha256
 from qedflow.core.journal.database import message_text
 from qedflow.core.journal.recorder import Recorder
 from qedflow.core.journal.records import Attempt, AttemptStart, attempt_key
+from qedflow.core.lean.formalising import is_background
 from qedflow.core.ports import Broker, Transport
 from qedflow.core.scheduling.budget import RequestRate, Spend
 from qedflow.core.scheduling.reserve import account_with_reserve, is_search
@@ -175,16 +176,18 @@ class ModelClient:
 
     def _claim(self, call: Call, replicas: dict[str, int], max_tokens: int) -> Claim:
         self._share_spend()  # What a kill cut short is charged when work starts again.
+        priority = min(call.priority, Priority.CONTINUE) if call.continues else call.priority
+        spare = is_background(call.request.task)
         return Claim(
             problem=self.recorder.account,
-            priority=min(call.priority, Priority.CONTINUE) if call.continues else call.priority,
+            priority=Priority.SPARE if spare else priority,
             problem_priority=self.recorder.state.priority,
             replicas=replicas,
             max_tokens=max_tokens,
             prompt=self._dearest_prompt(call),
             per_token=self._spend(call, Usage(input_tokens=0, output_tokens=1)),
             limits=self.settings.limits_with(self.recorder.state.budget),
-            searches=self._keeps_reserve and is_search(call.request.role, call.request.task),
+            searches=spare or (self._keeps_reserve and is_search(call.request.role, call.request.task)),
             continues=call.request.messages[-1].role == "tool",
             hold_for=self.settings.timeouts.total + LONGEST_BACK_OFF + 120,
         )

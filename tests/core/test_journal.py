@@ -103,7 +103,8 @@ KINDS = """opening status attempt-start attempt tool-result decision instruction
 step:admission step:breaker step:check step:claimed step:clauses step:comparison step:dead-end step:draft
 step:fetched step:grading step:lemma step:lemma-proof step:listing step:measurement step:plan step:planting
 step:recollections step:repair-check step:rerun step:resolution step:ruling step:selection step:source-reading
-step:written context figures-unseen step:premise-use step:lean-statement"""
+step:written context figures-unseen step:premise-use step:lean-statement
+step:formal-statement step:formal-translation step:formal-reading step:formalisation formalising-stopped"""
 
 
 def test_the_kinds_in_journals_keep_their_names():

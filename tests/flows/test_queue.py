@@ -78,3 +78,15 @@ def test_a_paused_problem_waits_and_priority_orders_the_rest_without_starving_an
         queue.observe({stem: WorkerState.ENDED}, now)
     queue.held = set("abc")
     assert start_due(queue, 500) == [] and queue.unfinished == set("abc")
+
+
+def test_an_accepted_problem_gets_one_spare_start_when_no_other_is_waiting():
+    queue, problems = queue_of("ab", max_live=1)
+    queue.wants_spare_place = lambda state: state is problems["a"].state
+    order = []
+    while started := start_due(queue, 0):
+        order += [stem for stem, _ in started]
+        problems[order[-1]].state.statuses += [Status(), Status(stop=Stop.ACCEPTED)]
+        queue.observe({order[-1]: WorkerState.ENDED}, 0)
+        assert len(order) < 5
+    assert order == ["a", "b", "a"] and not queue.unfinished
