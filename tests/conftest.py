@@ -65,12 +65,15 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def isolated(monkeypatch, tmp_path, tmp_path_factory):
+def isolated(request, monkeypatch, tmp_path, tmp_path_factory):
     """No test sees the developer's endpoint, configuration or proxy, or sends telemetry."""
     for name in list(os.environ):
         if name.startswith(("QEDFLOW_", "PREFECT_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))
+    base = tmp_path_factory.getbasetemp()
+    if request.node.get_closest_marker("lean") and "PYTEST_XDIST_WORKER" in os.environ:
+        base = base.parent  # The workers compile the Lean judge once between them.
+    monkeypatch.setenv("XDG_STATE_HOME", str(base / "state"))
     monkeypatch.setenv("DO_NOT_TRACK", "1")
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
