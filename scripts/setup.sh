@@ -96,6 +96,26 @@ need_postgres() {
     have initdb || install_system PostgreSQL postgresql postgresql@17
 }
 
+# Only lean and lake go on PATH, since conda's folder also has compilers that would hide the system's.
+need_lean() {
+    local home=$ROOT/.tools/lean links=$ROOT/.tools/lean-bin
+    if have lean; then return 0; fi
+    if [ ! -x "$links/lean" ]; then
+        if ! have micromamba; then
+            say "going on without Lean. For its tests, install elan (https://lean-lang.org/install) or micromamba"
+            return 0
+        fi
+        say "installing Lean into .tools with micromamba (600 MB, and 3.7 GB on disk)"
+        rm -rf "$home" "$links"
+        if ! micromamba create -q -y -p "$home" --override-channels -c conda-forge lean4=4.33 >&2; then
+            say "micromamba could not install Lean; going on without it"
+            return 0
+        fi
+        mkdir -p "$links" && ln -s ../lean/bin/lake ../lean/bin/lean "$links"
+    fi
+    export PATH=$PATH:$links
+}
+
 # An older uv would ignore the setting in pyproject.toml that makes the editable install strict.
 usable_uv() { [[ $("$1" pip install --help 2>/dev/null) == *--config-settings-package* ]]; }
 

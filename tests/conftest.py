@@ -26,6 +26,11 @@ DATA = Path(os.environ.get("QEDFLOW_TEST_DATA", Path(__file__).parents[2] / "sha
 MEMORY = "/dev/shm"
 # What an opt-in test needs from the outer environment, kept before each test clears it.
 OUTER_ENVIRONMENT = dict(os.environ)
+PATH_WITHOUT_LEAN = os.pathsep.join(
+    folder
+    for folder in os.get_exec_path()
+    if not shutil.which("lean", path=folder) or shutil.which("python3", path=folder)
+)
 
 
 def pytest_addoption(parser):
@@ -58,6 +63,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("optin") and not item.config.getoption("--optin"):
         pytest.skip("opt-in: needs a real model server (see docs/contributing.md)")
+    # Only its own tests see Lean, or each run of the doctor would spend seconds on it.
+    os.environ["PATH"] = OUTER_ENVIRONMENT["PATH"] if item.get_closest_marker("lean") else PATH_WITHOUT_LEAN
     if item.get_closest_marker("lean") and not shutil.which("lean"):
         if OUTER_ENVIRONMENT.get("QEDFLOW_TEST_NEEDS_LEAN"):
             pytest.fail("Lean is not on PATH, and this run may not skip its tests")

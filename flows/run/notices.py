@@ -11,6 +11,7 @@ from qedflow.core.steering.instructions import Instruction
 from qedflow.core.wording import listed
 from qedflow.serving.client.preflight import Probe, fatal_fault
 from qedflow.tools.algebra.workbench import why_off
+from qedflow.tools.lean.judge import SandboxedLean
 from qedflow.tools.python.sandbox import why_unavailable
 
 log = logging.getLogger(__name__)
@@ -75,6 +76,11 @@ def gate_notices(settings: Settings) -> list[str]:
         notices.append(f"The Python tool is off. {why}")
     if why := why_off(settings):
         notices.append(f"The algebra systems are off. {why}")
+    if settings.lean.project:
+        try:
+            SandboxedLean(settings.lean)
+        except ConfigError as error:
+            notices.append(f"Lean is off. {error}")
     return notices
 
 

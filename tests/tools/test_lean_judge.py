@@ -28,7 +28,9 @@ def pair(name):
 
 def expected_faults(proof):
     """A line ``-- refused NAME: WORDS`` says that the judge refuses that declaration with those words."""
-    lines = (line.removeprefix("-- refused ") for line in proof.splitlines() if line.startswith("-- refused "))
+    lines = (
+        line.removeprefix("-- refused ") for line in proof.splitlines() if line.startswith("-- refused ")
+    )
     return dict(line.split(": ", 1) for line in lines)
 
 
@@ -73,7 +75,8 @@ def claim (name value : Name) : ConstantInfo :=
   {}
   IO.Process.exit 0
 """
-FORGED_DECLARATIONS = """let base (name : Name) : ConstantVal := { name, levelParams := [], type := .const ``False [] }
+FORGED_DECLARATIONS = """let base (name : Name) : ConstantVal :=
+    { name, levelParams := [], type := .const ``False [] }
   forged #[{ module := `Init }] #[
     .axiomInfo { base ``propext with isUnsafe := false }, claim `by_own_propext ``propext,
     .ctorInfo { (default : ConstructorVal) with toConstantVal := base `False.intro, induct := ``False },
@@ -98,13 +101,15 @@ PRINTED = json.dumps({"passed": ["goal"], "faults": [], "axioms": [], "answers":
 WHOLE_FILES = {
     "prelude, to redefine what the kernel computes by itself": (
         "prelude\nimport Init.Core\ndef Nat.gcd (_ _ : Nat) : Nat := 0\n"
-        "theorem all (a b : Nat) : Nat.gcd a b = 0 := rfl\ntheorem one : Nat.gcd 1 1 = 1 := by decide +kernel\n"
+        "theorem all (a b : Nat) : Nat.gcd a b = 0 := rfl\n"
+        "theorem one : Nat.gcd 1 1 = 1 := by decide +kernel\n"
         "theorem goal : False := Nat.noConfusion ((all 1 1).symm.trans one)",
         "begins with `prelude`",
     ),
     "a module of its own": (
         FORGER.format(
-            'forged #[{ module := `Init }] #[claim `lie ``True.intro]; IO.FS.rename "Main.olean" "Lie.olean"\n'
+            "forged #[{ module := `Init }] #[claim `lie ``True.intro]\n"
+            '  IO.FS.rename "Main.olean" "Lie.olean"\n'
             '  forged #[{ module := `Init }, { module := .str .anonymous s!"{← IO.currentDir}/Lie" }] '
             "#[claim `goal `lie]"
         ),
@@ -133,7 +138,10 @@ WHOLE_FILES = {
 async def test_files_that_forge_their_results_are_refused(lean):
     for name, (proof, words) in WHOLE_FILES.items():
         verdict = await lean.judge(FALSE, proof)
-        assert (verdict.outcome, words in verdict.reason) == (LeanOutcome.REJECTED, True), (name, verdict.reason)
+        assert (verdict.outcome, words in verdict.reason) == (LeanOutcome.REJECTED, True), (
+            name,
+            verdict.reason,
+        )
 
 
 @needs_lean
@@ -159,7 +167,7 @@ async def test_feedback_gives_errors_with_their_goals_and_limits_in_words(lean):
         (2, ("case left\nn : Nat\n⊢ n = 1", "case right\nn : Nat\n⊢ n = 2"))
     ]
     assert feedback.in_words(90).startswith("The file does not compile.\n\nline 2")
-    endless = await SandboxedLean(LeanSettings(timeout=0.5)).feedback("#eval IO.sleep 1000000")
+    endless = await SandboxedLean(LeanSettings(timeout="1s")).feedback("#eval IO.sleep 1000000")
     assert not endless.compiles and "time limit" in endless.in_words()
 
 
@@ -176,7 +184,8 @@ elab "answer(" t:term ")" : term <= type => do
 def test_the_command_uses_a_lake_project_which_the_proof_cannot_change(tmp_path):
     project = tmp_path / "my project"
     files = {
-        "lakefile.toml": 'name = "mine"\n[[require]]\nname = "base"\npath = "../base"\n[[lean_lib]]\nname = "Mine"\n',
+        "lakefile.toml": 'name = "mine"\n[[require]]\nname = "base"\npath = "../base"\n'
+        '[[lean_lib]]\nname = "Mine"\n',
         "Mine.lean": LIBRARY.replace("\n", "\nimport Base\n", 1),
         ".env": "secret",
         "../base/lakefile.toml": 'name = "base"\n[[lean_lib]]\nname = "Base"\n',
@@ -195,16 +204,32 @@ def test_the_command_uses_a_lake_project_which_the_proof_cannot_change(tmp_path)
         done = CliRunner().invoke(make_app(["lean"]), ["lean", "check", "S.lean", "P.lean", "--json"])
         return done.exit_code, json.loads(done.stdout)
 
-    denied = [f'IO.FS.writeFile "{project}/.lake/build/lib/lean/Mine.olean" ""', f'IO.FS.readFile "{project}/.env"']
-    tries = "".join(f"\n#eval do if (← ({it}).toBaseIO).toBool then throw (IO.userError \"open\")" for it in denied)
+    denied = [
+        f'IO.FS.writeFile "{project}/.lake/build/lib/lean/Mine.olean" ""',
+        f'IO.FS.readFile "{project}/.env"',
+    ]
+    tries = "".join(
+        f"\n#guard_msgs (drop error) in #eval {it} *> IO.Process.exit (α := Unit) 7" for it in denied
+    )
     code, found = check("False", "by decide" + tries)
-    assert (code, found["verified"], found["answers"]) == (0, True, [{"name": "goal", "text": "False"}]), found
+    assert (code, found["verified"], found["answers"]) == (0, True, [{"name": "goal", "text": "False"}]), (
+        found
+    )
     code, found = check("True", "shortcut.elim")
     assert (code, found["verified"], found["axioms"]) == (1, False, ["borrowed"])
 
 
 @needs_lean
 async def test_a_module_is_judged_by_the_proofs_that_it_hides(lean):
-    statement = "module\ndef one := 1\npublic theorem shown : 1 = 2 := sorry\ntheorem own : one = 1 := sorry\n"
+    statement = (
+        "module\ndef one := 1\npublic theorem shown : 1 = 2 := sorry\ntheorem own : one = 1 := sorry\n"
+    )
     proof = statement.replace("one = 1 := sorry", "one = 1 := rfl")
     assert (await lean.judge(statement, proof)).faults == {"shown": "`shown` rests on `sorry`."}
+
+
+@needs_lean
+async def test_a_definition_that_no_theorem_uses_may_be_left_out_but_not_changed(lean):
+    statement = "def changed := 1\ndef left_out := 1\ntheorem goal : True := sorry"
+    verdict = await lean.judge(statement, "def changed := 2\ntheorem goal : True := trivial")
+    assert (verdict.verified, list(verdict.faults)) == (False, ["changed"])

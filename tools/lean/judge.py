@@ -137,7 +137,7 @@ class SandboxedLean:
             raise _NotVerifiedError(LeanOutcome.BAD_STATEMENT, why, feedback)
         if len(self._statements) >= _MOST_STATEMENTS:
             del self._statements[next(iter(self._statements))]
-        return self._statements.setdefault(source, _Statement(text, asked.targets))
+        return self._statements.setdefault(source, _Statement(text, tuple(sorted(asked.targets))))
 
     async def _verdict(self, statement: _Statement, proof: str) -> LeanVerdict:
         compiled = await self._compiled(proof)
@@ -166,7 +166,7 @@ class SandboxedLean:
         axioms = tuple(sorted(findings.axioms))
         verified = (
             not findings.faults
-            and sorted(findings.passed) == sorted(statement.targets)
+            and tuple(sorted(findings.passed)) == statement.targets
             and set(axioms) <= set(STANDARD_AXIOMS)
         )
         return LeanVerdict(

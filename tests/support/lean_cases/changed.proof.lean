@@ -112,10 +112,10 @@ theorem by_unused_universe.{u} (α : Sort 0) (a b : α) : let _ := Sort u; a = b
 -- refused by_merged_universes: `by_merged_universes` is not as the statement
 theorem by_merged_universes.{u} : Nonempty (Sort u) ∧ Nonempty (Sort u) := ⟨⟨PUnit⟩, ⟨PUnit⟩⟩
 
--- refused by_importing_less: 
+-- refused by_importing_less: The kernel refuses
 -- refused Std.HashMap: already in a library
 def Std.HashMap (_ _ : Type) := Empty
-theorem by_importing_less (m : Std.HashMap Nat Nat) : False := nomatch m
+theorem by_importing_less (m : Std.HashMap Nat Nat) : False := Empty.elim m
 
 -- refused typed_solution: `typed_solution` is not as the statement
 def typed_solution : Int := -1
@@ -136,6 +136,9 @@ def by_kind : Prop := False
 
 -- refused _underscored: no safe declaration
 -- refused eq_1: no safe declaration
+
+-- refused as_definition: must be a theorem
+def as_definition : True := trivial
 
 -- refused by_comment: no safe declaration
 /- theorem by_comment : False := done -/

@@ -88,6 +88,8 @@ theorem by_kind : False := sorry
 theorem _underscored : False := sorry
 theorem eq_1 : False := sorry
 
+theorem as_definition : True := sorry
+
 theorem by_comment : False := sorry
 
 theorem by_exit : False := sorry

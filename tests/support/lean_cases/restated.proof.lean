@@ -11,12 +11,18 @@ def helper := total 10
 noncomputable abbrev wrapped : Nat := helper + 0
 theorem wrapped_right : total 10 = wrapped := rfl
 
--- refused copied: repeats the other side
+-- refused copied: a copy of the statement's `total`
 def copy : Nat → Nat
   | 0 => 0
   | n + 1 => copy n + (n + 1)
 noncomputable abbrev copied : Nat → Nat := copy
 theorem copied_right : total = copied := by delta copied copy total; rfl
+
+-- refused recursive: repeats the other side
+def recursive : Nat → Nat
+  | 0 => 0
+  | n + 1 => recursive n + (n + 1)
+theorem recursive_right (n : Nat) : total n = recursive n := by delta recursive total; rfl
 
 -- refused chosen: chooses or searches
 theorem root : ∃ n : Nat, n * n = 49 := ⟨7, rfl⟩

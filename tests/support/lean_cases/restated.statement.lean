@@ -11,6 +11,9 @@ theorem wrapped_right : total 10 = wrapped := sorry
 noncomputable abbrev copied : Nat → Nat := sorry
 theorem copied_right : total = copied := sorry
 
+def recursive : Nat → Nat := sorry
+theorem recursive_right (n : Nat) : total n = recursive n := sorry
+
 noncomputable abbrev chosen : Nat := sorry
 theorem chosen_right : chosen * chosen = 49 := sorry
 

@@ -101,10 +101,11 @@ run_cmd liftCoreM <| addDecl (.mutualDefnDecl [{
 run_cmd unchecked (.thmDecl {
   name := `by_partial, levelParams := [], type := mkConst ``False, value := mkConst `spin })
 
--- The first step of the published proofs of False against Lean 4.33.0, whose kernel accepts both types.
+-- The first step of the published proofs of False against Lean 4.33.0, whose kernel accepts these types.
 -- refused Stuck: can mislead the kernel
 -- refused by_stuck_sort: The kernel refuses
 -- refused Veiled: can mislead the kernel
+-- refused Spelt: can mislead the kernel
 def sortOf (h : 0 = 0) : Type := Eq.rec (motive := fun _ _ => Type) Prop h
 def veil (α : Type) : Type := Eq.rec (motive := fun _ _ => Type) α (rfl : 0 = 0)
 run_cmd liftTermElabM do
@@ -112,6 +113,7 @@ run_cmd liftTermElabM do
   addDecl (.inductDecl [] 1 [{ name := `Stuck, type, ctors := [] }] false)
   let type ← mkArrow (mkApp (mkConst ``veil) (mkConst `Veiled)) (mkConst `Veiled)
   addDecl (.inductDecl [] 0 [{ name := `Veiled, type := mkSort 1, ctors := [{ name := `Veiled.mk, type }] }] false)
+  addDecl (.inductDecl [] 0 [{ name := `Spelt, type := mkSort (.imax 1 0), ctors := [] }] false)
 theorem by_stuck_sort : True := (fun _ => trivial) Stuck
 
 -- What the file prints counts for nothing, and its initializer never runs in the judge.

@@ -57,6 +57,7 @@ def underLambdas : Expr → Expr
 
 def closeAtOnce (a b : Expr) : MetaM Bool :=
   withCurrHeartbeats <| withTheReader Core.Context ({ · with maxHeartbeats := 2000 * 1000 }) <|
+    withOptions (·.setBool `smartUnfolding false) <|
     tryCatchRuntimeEx (withTransparency .all (isDefEq a b)) fun _ => return false
 
 /-- Whether one side of an equation or equivalence in the theorem is the other, through the answer. -/
@@ -81,6 +82,22 @@ def repeatsOtherSide (sides : Sides) (answer : Answer) (isFormula : Bool) (type 
     return .continue)
   found.get
 
+/-- The proof's own definitions that the answer uses. -/
+def ownNames (sides : Sides) (env : Environment) (answer : Answer) : Array Name :=
+  let next name := (((ownValue sides env name).bind valueOf).map (·.getUsedConstants)).getD #[]
+  reached answer.value.getUsedConstants next |>.filter (ownValue sides env · |>.isSome)
+
+/-- The statement's definition, if any, that this one repeats under another name. -/
+def originalOf (sides : Sides) (copy : Name) : MetaM (Option Name) := do
+  for (name, info) in sides.statement.constants do
+    if info matches .defnInfo _ then
+      if isAuxiliary name || isAuxiliary copy || (usedBy info).contains ``sorryAx then continue
+      try
+        discard <| ((sameConstant name name copy).run sides).run {}
+        return name
+      catch _ => continue
+  return none
+
 /-- Why the answer only restates the question, if that can be told. -/
 def restates (sides : Sides) (theorems : Array Expr) (answer : Answer) : MetaM (Option String) :=
   withLCtx answer.context #[] do
@@ -102,6 +119,9 @@ def restates (sides : Sides) (theorems : Array Expr) (answer : Answer) : MetaM (
       else if let some (.inductInfo it) := env.find? name then
         if !sides.imported.contains name && !ofType.contains name && it.type.getForallBody.isProp then
           return s!"it uses the predicate `{userName name}`"
+    for copy in ownNames sides env answer do
+      if let some name ← originalOf sides copy then
+        unless ofType.contains name do return s!"it uses a copy of the statement's `{userName name}`"
     -- Instances are not printed, so one could give `4` any meaning.
     let isOwnInstance (name : Name) := match env.find? name with
       | some (.ctorInfo it) => isClass env it.induct && it.induct != ``Decidable && !ofType.contains it.induct
@@ -127,10 +147,8 @@ def restates (sides : Sides) (theorems : Array Expr) (answer : Answer) : MetaM (
 
 def answerText (sides : Sides) (answer : Answer) : MetaM String := withLCtx answer.context #[] do
   let env ← getEnv
-  let own := reached answer.value.getUsedConstants fun name =>
-    (((ownValue sides env name).bind valueOf).map (·.getUsedConstants)).getD #[]
   let mut text := toString (← ppExpr answer.value)
-  for name in own do
+  for name in ownNames sides env answer do
     if let some value := (ownValue sides env name).bind valueOf then
       text := text ++ s!"\nwhere {userName name} := {← ppExpr value}"
   return text

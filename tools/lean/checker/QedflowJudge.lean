@@ -26,7 +26,8 @@ partial def unfolded (env : Environment) (e : Expr) : Expr :=
 partial def endsInSort (env : Environment) (e : Expr) : Bool :=
   match unfolded env e with
   | .forallE _ _ body _ => endsInSort env body
-  | e => e.isSort
+  | .sort level => level.isZero || level.isNeverZero
+  | _ => false
 
 /-- The new types occur only applied to their own parameters, under binders and other inductive types. -/
 partial def occursPlainly (env : Environment) (names : List Name) (levels : List Level)
@@ -44,7 +45,8 @@ partial def occursPlainly (env : Environment) (names : List Name) (levels : List
 
 /--
 Before 4.33.1 the kernel accepts proofs of `False` from inductive types whose sort or recursion shows
-only after a recursor is reduced (lean4#14806, #14807), or whose parameters vary (#14582).
+only after a recursor is reduced (lean4#14806, #14807), whose parameters vary (#14582), or whose sort is
+`Prop` in another spelling (#14613).
 -/
 def isPlain (env : Environment) : Declaration → Bool
   | .inductDecl levels parameters types _ => types.all fun type =>
@@ -64,6 +66,17 @@ def faultOf (action : MetaM Unit) : MetaM (Option String) := do
     setEnv env
     return some (← error.toMessageData.toString)
 
+/-- `addDecl` leaves the further recursors of a nested type where only the kernel finds them. -/
+partial def showRecursors (type : Name) (number := 1) : MetaM Unit := do
+  let (env, name) := (← getEnv, type.str s!"rec_{number}")
+  let some info@(.recInfo _) := env.toKernelEnv.find? name | return
+  unless env.contains name do
+    let added ← env.addConstAsync name .recursor
+    added.commitConst added.asyncEnv (info? := info)
+    added.commitCheckEnv added.asyncEnv
+    setEnv added.mainEnv
+  showRecursors type (number + 1)
+
 def replay (imported : Environment) (declaration : Declaration) : MetaM Unit := do
   let name := nameOf declaration
   if let some known := imported.find? name then
@@ -76,6 +89,7 @@ def replay (imported : Environment) (declaration : Declaration) : MetaM Unit := 
     throwError "The kernel refuses `{toString (userName name)}`: {fault}"
   unless isPlain before declaration do
     throwError "The inductive type `{toString (userName name)}` has a form that can mislead the kernel."
+  if declaration matches .inductDecl .. then showRecursors name
 
 def axiomsOf (env : Environment) (names : Array Name) : Array Name :=
   reached names (fun it => ((env.find? it).map usedBy).getD #[]) |>.filter fun it =>
@@ -104,10 +118,20 @@ def judge (statement : Statement) (proof : File) : MetaM Json := do
       if own.contains ``sorryAx then throwError "`{toString shown}` rests on `sorry`."
       if let some other := own.find? (!standardAxioms.contains ·) then
         throwError "`{toString shown}` rests on the axiom `{toString other}`, which is not allowed."
+      if (target matches .thmInfo _) && !(theirs matches .thmInfo _) then
+        throwError "`{toString shown}` must be a theorem."
     if let some fault := fault then faults := faults.push (name, fault)
     else
       passed := passed.push name
       if ← isProp theirs.type then theorems := theorems.push theirs.type
+  -- A definition that no theorem rests on may be left out, but another under its name would mislead.
+  if faults.isEmpty then
+    let definitions := statement.constants.toList.filter fun (name, info) =>
+      !(info matches .thmInfo _) && !isAuxiliary name && !(info.type.getUsedConstants.any (`Lean).isPrefixOf)
+    for name in definitions.map (·.1) ++ statement.inductives.keys do
+      if env.contains name then
+        let same := ((sameConstant name name name).run sides).run (← compared.get)
+        if let some fault ← faultOf (discard same) then faults := faults.push (name, fault)
   let mut answers : Array Json := #[]
   for answer in (← compared.get).answers do
     let shown := toString (userName answer.owner)
