@@ -17,6 +17,8 @@ from qedflow.tasks.desk import Desk, step
 from qedflow.tasks.lean.files import lean_of
 from qedflow.tasks.replies import Reading, read_judgement
 
+_NO_PROOF = "no proof"
+"""The judge reads the statement first, and is then done with this at once."""
 _ON_ANSWER = {"explicit": Verdict.NO_ERRORS, "restates": Verdict.HAS_ERRORS}
 
 
@@ -44,7 +46,7 @@ def as_check(key: str, name: str, role: str, verdict: LeanVerdict) -> Check:
 
 @step("statement")
 async def check_statement(desk: Desk, key: str) -> StatementCheck:
-    verdict = await verdict_on(desk, desk.problem.latex, desk.problem.latex)
+    verdict = await verdict_on(desk, desk.problem.latex, _NO_PROOF)
     if verdict.outcome is LeanOutcome.BAD_STATEMENT:
         raise CannotStartError(f"{verdict.reason} Correct it (qedflow steer replace), or lean.project.")
     return StatementCheck(version=verdict.version)

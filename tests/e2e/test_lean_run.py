@@ -3,6 +3,7 @@
 import hashlib
 
 import pytest
+from console import served
 from lean import needs_lean
 from running import WITHOUT_PREFECT, Command, qedflow, results, token_log, wait_for
 from simulation import Simulator
@@ -10,8 +11,6 @@ from simulation import Simulator
 SHEET = """def total : Nat → Nat
   | 0 => 0
   | n + 1 => total n + (n + 1)
-
-theorem easy (a b : Nat) : a + b = b + a := by sorry
 
 /-- Gauss's sum. -/
 theorem gauss (n : Nat) : 2 * total n = n * (n + 1) := by
@@ -49,6 +48,10 @@ def test_lean_problems_are_proved_and_verified_across_a_kill(tmp_path):
     assert called == {("gauss", "solve"), ("tenth", "solve"), ("tenth", "lean_answer")}
     assert "55" in results(out)["tenth"]["reason"] and not list(out.glob("*.pdf"))
     assert 'href="./gauss.lean"' in (out / "report.html").read_text()
+    with served(out) as console:
+        assert "<pre>def total : Nat → Nat\n" in console.get("/r/out/p/gauss").text
+        draft = console.get(f"/r/out/p/gauss/draft/{results(out)['gauss']['sha256']}").text
+        assert "induction n &lt;;&gt; grind" in draft and "it is a Lean file" in draft
     assert qedflow(tmp_path, "export", "out", "--to", "copy")[0] == 0
     assert sorted(path.name for path in (tmp_path / "copy").iterdir()) == [
         "easy.lean",

@@ -3,16 +3,18 @@
 import json
 
 import pytest
-from lean import ScriptedLean, verdict_by_words
+from lean import ScriptedLean, needs_lean, verdict_by_words
 from scripted_model import scripted_bench, tasks, verdict
 
 from qedflow.core.chat import Message, ToolCall
 from qedflow.core.frozen import sha256
 from qedflow.core.journal.records import Stop
+from qedflow.core.lean.automation import trial_of
 from qedflow.core.lean.results import LeanAnswer, LeanOutcome, LeanVerdict
 from qedflow.core.scheduling.reserve import account_with_reserve
 from qedflow.core.steering.instructions import Instruction, Verb
 from qedflow.flows.strategies.kit import Brief, gate, review, write_draft
+from qedflow.tools.lean.judge import SandboxedLean
 
 STATEMENT = "import Std\n\ndef f (n : Nat) := n\n\ntheorem goal : f 1 = 1 := sorry\n"
 ASKING = "abbrev goal_solution : Nat := sorry\n\ntheorem goal : 1 + 1 = goal_solution := sorry\n"
@@ -57,7 +59,7 @@ async def test_each_strategy_ships_the_judged_bytes_and_asks_no_referee(tmp_path
         "verified",
     )
     assert bench.answer == file("honest") and entry.sha256 == sha256(bench.answer)
-    assert bench.ports["lean"].judged == [(STATEMENT, STATEMENT), (STATEMENT, bench.answer)]
+    assert bench.ports["lean"].judged[1:] == [(STATEMENT, bench.answer)]
     assert roles(bench) == {"solve"} and "verified it against the given statement" in entry.reason
     assert not [*bench.folder.root.glob("*.pdf"), *bench.folder.root.rglob("*.tex")]
 
@@ -211,3 +213,33 @@ async def test_a_budget_keeps_back_only_what_the_checks_of_an_answer_cost(tmp_pa
     await bench.work()
     kept = account_with_reserve(bench.settings, bench.state).reserve.needed.tokens
     assert kept // bench.state.spend.tokens == checks
+
+
+SUM = """namespace Sums
+
+def total : Nat → Nat
+  | 0 => 0
+  | n + 1 => total n + (n + 1)
+
+/-- Gauss's sum. -/
+theorem gauss (n : Nat) : 2 * total n = n * (n + 1) := by
+  sorry
+
+end Sums
+"""
+
+
+@needs_lean
+async def test_real_lean_checks_a_sketch_its_lemma_and_their_assembly(tmp_path):
+    bench = lean_bench(tmp_path, {}, "decompose", SUM)
+    bench.ports["lean"] = SandboxedLean(bench.settings.lean)
+    assert (await bench.work(600)).stop is Stop.ACCEPTED
+    assert roles(bench) == {"plan", "lemma"} and "simulated_step" in bench.answer
+
+
+@needs_lean
+async def test_a_tactic_that_the_imports_lack_does_not_spoil_the_others(tmp_path):
+    trial = trial_of("import Library\n\ntheorem t (a b : Nat) : a < b → a ≠ b := sorry\n")
+    lean = SandboxedLean(lean_bench(tmp_path, {}).settings.lean)
+    feedback = await lean.feedback(trial.source.replace("import Library", ""))
+    assert "intros; nlinarith" in trial.lines and trial.closing(feedback) == ["intros; omega", "grind"]
