@@ -90,6 +90,8 @@ def rehearse(
     problem_set = read_problems(input, scenario.settings.input, repair=scenario.settings.run.contest)
     require_ids(input, problem_set.problems, only or ())
     problems = [problem for problem in problem_set.problems if not only or problem.id in only]
+    if in_lean := next((problem.id for problem in problems if problem.in_lean), None):
+        raise InputError(f"{in_lean!r} is a Lean problem, which cannot be rehearsed. Leave it out.")
     folder = None if out is None and json else OutputFolder((out or _new_folder()).absolute())
     try:
         if folder is not None:

@@ -22,7 +22,7 @@ CHECK_NAMES = {
     "exposition": "check of the writing",
     "fidelity": "comparison with the original",
     "lemma_review": "review of a lemma",
-    LEAN_CHECK: "check by Lean's kernel",
+    LEAN_CHECK: "kernel check",
     ANSWER_CHECK: "check of the answer",
     "lean_counterexample": "counterexample in Lean",
 }

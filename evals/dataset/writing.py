@@ -123,6 +123,9 @@ def _sources(
                 continue
             if opening is None:
                 continue
+            if opening.problem.in_lean:
+                skipped.append(f"{opening.problem.id!r} is a Lean problem, which gives no examples.")
+                continue
             side = split_of(opening.problem.latex, validation)
             # A statement from before a correction is nearly the same problem, and must not cross the split.
             if sides.setdefault(opening.problem.id, side) == side:

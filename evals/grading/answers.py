@@ -15,7 +15,7 @@ from qedflow.core.journal.problem_state import ProblemState
 from qedflow.core.output.blank import blank_tex
 from qedflow.core.output.folder import OutputFolder
 from qedflow.core.output.results import Answer
-from qedflow.core.problems.problem import Problem
+from qedflow.core.problems.problem import Language, Problem
 from qedflow.core.problems.reader import read_problems
 from qedflow.core.projects.archives import is_archive, project_name
 from qedflow.core.projects.source import included_by, read_source
@@ -115,6 +115,9 @@ def _whole(path: Path) -> str:
 def _from_run(folder: OutputFolder) -> Papers:
     manifest, results, papers, notes = folder.read_manifest(), folder.read_results(), [], []
     for listed in manifest.problems:
+        if listed.language is Language.LEAN:
+            notes.append(f"{listed.id!r} is not graded, since results.json has Lean's verdict on it.")
+            continue
         with closing(Journal.open(folder.journal(listed.stem))) as journal:
             (state := ProblemState()).catch_up(journal)
         assert state.opening is not None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from qedflow.core.gate.checks import Check, Ruling
+from qedflow.core.gate.checks import LEAN_CHECK, Check, Ruling
 from qedflow.core.gate.citations import CitationStatus
 from qedflow.core.gate.findings import Finding
 from qedflow.core.gate.ledger import Adjudication, Disposition, RepairCheck
@@ -52,11 +52,11 @@ class Submission:
     @cached_property
     def checks(self) -> list[Check]:
         """Of the manuscript itself. With no panel, a review from before the try stands for one."""
-        borrows = "review" in self.terms.checks
+        borrowed = {"review", LEAN_CHECK}.intersection(self.terms.checks)
         return [
             check
             for check in self.problem.state.checks.get(self.terms.sha256, ())
-            if check.key.startswith(self.terms.lineage) or (borrows and check.role == "review")
+            if check.key.startswith(self.terms.lineage) or check.role in borrowed
         ]
 
     @cached_property
@@ -77,6 +77,8 @@ class Submission:
 
     @property
     def unchecked(self) -> list[str]:
+        if LEAN_CHECK in self.terms.checks:  # The judge leaves nothing to the other checks.
+            return []
         said = [*left_unchecked(self.terms, self.checks, self.objections)]
         cited = [it for check in self.checks for it in check.citations if it.status in _TAKEN_ON_TRUST]
         if labels := dict.fromkeys(it.label for it in cited):
