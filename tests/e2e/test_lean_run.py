@@ -54,7 +54,6 @@ def test_lean_problems_are_proved_and_verified_across_a_kill(tmp_path):
         assert "induction n &lt;;&gt; grind" in draft and "it is a Lean file" in draft
     assert qedflow(tmp_path, "export", "out", "--to", "copy")[0] == 0
     assert sorted(path.name for path in (tmp_path / "copy").iterdir()) == [
-        "easy.lean",
         "gauss.lean",
         "tenth.lean",
     ]
