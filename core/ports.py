@@ -1,5 +1,6 @@
 """The outside world, as the rest of qedflow sees it. ``flows`` wires in the implementations."""
 
+import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol, TypeVar
@@ -51,7 +52,9 @@ class Job(Frozen):
     files: Mapping[str, bytes] = {}
     """All that its folder holds at the start, by relative path."""
     seconds: float | None = None
-    """By default, ``tools.timeout``."""
+    """Of processor time. By default, ``tools.timeout``."""
+    latest: float = math.inf
+    """Seconds on the clock after which it is stopped, however little of the processor it has had."""
     long: bool = False
     """It waits its turn among the long jobs, so that it never holds up a short one."""
 
@@ -65,6 +68,7 @@ class Execution(Frozen):
     """Why it did not end normally, in words for the model: an exit code, or the limit that it met."""
     undecided: bool = False
     """The fault is this machine's, such as a limit or a missing library, and not an error in the code."""
+    out_of_time: bool = False
     files: Mapping[str, bytes] | None = None
     """What its folder held at the end. None if it never started."""
     dropped: tuple[str, ...] = ()

@@ -64,18 +64,26 @@ async def execute(desk: Desk, system: str, code: str, job: Job) -> Execution:
     return Execution(output="", fault=f"It was not run: {why}", undecided=True)
 
 
+def short_job(desk: Desk, files: Mapping[str, bytes]) -> Job:
+    return Job(files=files, latest=_latest(desk))
+
+
+def _latest(desk: Desk) -> float:
+    """A job may take half of the time that is left, so that its result can still be used."""
+    return max(desk.settings.tools.timeout, desk.time_budget.left / 2)
+
+
 def long_job(desk: Desk, files: Mapping[str, bytes], what: str) -> Job:
-    """It may take half of the time that is left, so that its result can still be used."""
-    tools = desk.settings.tools
-    seconds = max(tools.timeout, min(tools.long_timeout, desk.time_budget.left / 2))
+    tools, latest = desk.settings.tools, _latest(desk)
+    seconds = min(max(tools.timeout, tools.long_timeout), latest)
     log.info("%s: %s may take up to %s.", desk.problem.id, what, format_duration(seconds))
-    return Job(files=files, seconds=seconds, long=True)
+    return Job(files=files, seconds=seconds, latest=latest, long=True)
 
 
 async def compute(desk: Desk, system: str, code: str, long: bool, workspace: Workspace) -> tuple[str, Change]:
     """What the model is told, and what becomes of its files."""
     tools, files = desk.settings.tools, workspace.read(desk.journal)
-    job = long_job(desk, files, f"a job in {system}") if long else Job(files=files)
+    job = long_job(desk, files, f"a job in {system}") if long else short_job(desk, files)
     ran = await execute(desk, system, code, job)
     said = [it for it in (ran.output, ran.fault) if it] or ["It printed nothing."]
     left = files if ran.files is None else ran.files

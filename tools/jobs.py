@@ -11,6 +11,7 @@ from qedflow.core.config.settings import ToolSettings
 from qedflow.core.gate.scripts import is_plain
 from qedflow.core.output.locks import one_of
 from qedflow.core.ports import Execution, Job
+from qedflow.tools.sandbox.running import Limit
 
 MOST_SHORT_JOBS = 4
 MOST_KEPT_FILES = 64
@@ -33,6 +34,15 @@ class JobQueue:
             one_of(self._places, place, math.inf) if place else nullcontext(),
         ):
             yield
+
+
+def sandbox_failed(error: OSError) -> Execution:
+    fault = f"The sandbox failed, through no fault of the code: {error}."
+    return Execution(output="", fault=fault, undecided=True)
+
+
+def stopped_at(limit: Limit, output: str) -> Execution:
+    return Execution(output=output, fault=str(limit), undecided=True, out_of_time=limit.is_time)
 
 
 def put_files(folder: Path, files: Mapping[str, bytes]) -> None:

@@ -391,7 +391,7 @@ class ToolSettings(Section):
     turns: PositiveInt = 30
     """Rounds of tool calls in one step."""
     timeout: Duration = 120.0
-    """For one tool call."""
+    """Processor time for one tool call. On the clock it may take five times as long."""
     long_timeout: Duration = 7200.0
     """For a job that a model marks as long, and for a proof's script. At most half of the time left."""
     long_jobs: PositiveInt | None = None
@@ -460,7 +460,7 @@ class LeanSettings(Section):
     project: Path | None = None
     """A built Lake project whose libraries, such as Mathlib, Lean files may import."""
     timeout: Duration = 300.0
-    """For one Lean process. Judging a proof takes three, and its statement two."""
+    """Processor time for one Lean process. Judging a proof takes three, and its statement two."""
     memory_mb: Annotated[int, Field(ge=512)] = 8192
     """For one Lean process."""
     processes: PositiveInt = 2

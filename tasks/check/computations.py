@@ -1,5 +1,7 @@
 """The check of computations: run a manuscript's scripts again, and compare their output with its text."""
 
+from functools import partial
+
 from qedflow.core.gate.checks import Check, Verdict
 from qedflow.core.gate.findings import Finding, Severity
 from qedflow.core.gate.ledger import identified
@@ -21,7 +23,7 @@ from qedflow.core.gate.scripts import (
 from qedflow.core.gate.terms import GateTerms, Occasion
 from qedflow.core.search.drafts import Draft
 from qedflow.tasks.check.reading import judge
-from qedflow.tasks.computing import execute, long_job
+from qedflow.tasks.computing import execute, long_job, short_job
 from qedflow.tasks.conversation import latest_rerun
 from qedflow.tasks.desk import Desk, all_of, step
 from qedflow.tasks.replies import read_report
@@ -50,7 +52,10 @@ async def _run(desk: Desk, name: str, files: dict[str, str]) -> ScriptRun:
             return _not_run(name, f"{other} is too large, or is not plain text.")
     folder = name[: name.rfind("/") + 1]
     beside = {it.removeprefix(folder): body.encode() for it, body in files.items() if it.startswith(folder)}
-    ran = await execute(desk, system_of(name) or "", files[name], long_job(desk, beside, name))
+    run = partial(execute, desk, system_of(name) or "", files[name])
+    # Most scripts take seconds, and must not wait for hours behind the workers' long jobs.
+    if (ran := await run(short_job(desk, beside))).out_of_time:
+        ran = await run(long_job(desk, beside, name))
     ending = Ending.NOT_RUN if ran.undecided else Ending.FAILED if ran.fault else Ending.FINISHED
     return ScriptRun(name=name, ending=ending, output=ran.output, fault=ran.fault)
 

@@ -113,7 +113,20 @@ async def test_a_long_job_holds_no_slot_and_ends_well_before_the_deadline(tmp_pa
         answered.set()
         await first
     [job] = bench.ports["algebra"].jobs
-    assert job.long and 1700 < job.seconds <= 1800
+    assert job.long and 1700 < job.seconds == job.latest <= 1800
+
+
+@pytest.mark.parametrize(("code", "queues"), [("count();", [False]), ("slowly();", [False, True])])
+async def test_a_script_waits_among_the_long_jobs_only_if_it_needs_their_time(tmp_path, code, queues):
+    class Slow(Scripted):
+        async def run(self, system, code, job):
+            ran = await super().run(system, code, job)
+            stopped = Execution(output="", fault="Stopped.", undecided=True, out_of_time=True)
+            return stopped if "slowly" in code and not job.long else ran
+
+    bench = computing(tmp_path, {"r1/solve": paper(code)}, Slow())
+    assert (await bench.work()).stop is Stop.ACCEPTED
+    assert [job.long for job in bench.ports["algebra"].jobs] == queues
 
 
 async def test_a_script_is_run_afresh_shown_to_the_checkers_and_shipped(tmp_path):

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import tarfile
+import threading
 from contextlib import aclosing
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from unittest.mock import patch
 import pytest
 from catalogues import Catalogues, Reply
 from providers import Anthropic, Bedrock, DeepSeek, Gemini, Ollama, OpenAI, OpenRouter
+from running import QUICK_ALGEBRA
 from scripted_model import OBJECTION, scripted_bench
 from scripted_server import DONE, HANG, KEY, event, frame, plain, scripted, stream
 from simulation import Simulator
@@ -32,9 +34,15 @@ from qedflow.serving.smoke_test.endpoint_checks import judge_access
 from qedflow.serving.transport.http import HttpTransport
 
 
+@pytest.fixture(autouse=True)
+def without_algebra(monkeypatch):
+    """It takes seconds, and has its own tests."""
+    monkeypatch.setattr(doctor, "CHECKS", [check for check in doctor.CHECKS if check.name != "algebra"])
+
+
 def command(*arguments, env=None):
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in (env or {}).items():
+        for name, value in (QUICK_ALGEBRA | (env or {})).items():
             patch.setenv(name, value)
         argv = [sys.executable, "-m", "qedflow", "doctor", *arguments]
         return subprocess.run(argv, capture_output=True, text=True, check=False)
@@ -597,6 +605,16 @@ async def test_the_first_releases_prompts_pass_and_render_with_a_warning_of_what
     assert (last.status, {it.status for it in warnings}) == ("ok", {"warning"})
     assert any("no lemma is tested" in it.message for it in warnings)
     assert (await bench.work()).stop == "accepted"
+
+
+async def test_the_sandboxs_self_test_holds_up_no_other_check(monkeypatch):
+    threads = []
+    monkeypatch.setattr(doctor, "CHECKS", [check for check in doctor.CHECKS if check.name == "landlock"])
+    monkeypatch.setattr(
+        doctor_machine.running, "why_unavailable", lambda: threads.append(threading.get_ident())
+    )
+    await examine(None, Path(), None, {}, {})
+    assert threads and threading.get_ident() not in threads
 
 
 @pytest.mark.parametrize(

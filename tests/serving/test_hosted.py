@@ -10,7 +10,17 @@ from dataclasses import replace
 import pytest
 from providers import Anthropic, Bedrock, DeepSeek, Gemini, Ollama, OpenAI, OpenRouter, Said
 from providers.server import Refusal, Stream
-from running import LIGHT_GATE, PLAIN, WITHOUT_PREFECT, Command, qedflow, results, token_log, write_problems
+from running import (
+    LIGHT_GATE,
+    PLAIN,
+    QUICK_ALGEBRA,
+    WITHOUT_PREFECT,
+    Command,
+    qedflow,
+    results,
+    token_log,
+    write_problems,
+)
 from simulation import Simulator
 from workbench import Workbench
 
@@ -367,8 +377,8 @@ def test_the_doctor_tries_the_model_and_the_referee(tmp_path, start):
     worker, referee = start(Gemini), start(DeepSeek)
     models = ("--model", worker.spec, "--referee", referee.spec)
     referee.fail_next("no_credit", times=100)
-    code, output = qedflow(tmp_path, "doctor", *models, "--no-screening", env=WITHOUT_PREFECT)
-    assert code == 1 and "credit" in output and "At most $" in output
+    code, output = qedflow(tmp_path, "doctor", *models, "--no-screening", env=WITHOUT_PREFECT | QUICK_ALGEBRA)
+    assert code == 1 and "credit" in output and "At most $" in output, output
     assert any(request.has_tool_result for request in worker.requests)
 
 

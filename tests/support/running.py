@@ -21,6 +21,8 @@ import psutil
 
 TOKENS = ("input_tokens", "cached_tokens", "output_tokens", "reasoning_tokens")
 WITHOUT_PREFECT = {"QEDFLOW_PREFECT__ENABLED": "false"}
+QUICK_ALGEBRA = {"QEDFLOW_ALGEBRA__WITHOUT": '["gap", "macaulay2", "sage"]'}
+"""The doctor would take seconds to start these."""
 _QUIET = {"QEDFLOW_PREFECT__PORT": "0", "QEDFLOW_CONSOLE__ENABLED": "false"}
 LIGHT_GATE = {
     "QEDFLOW_RUN__STRATEGY": "rlcr",

@@ -65,8 +65,28 @@ async def test_an_error_is_never_a_hang_or_a_success(system, code, said):
 
 async def test_a_limit_or_a_missing_package_is_no_error_in_the_script():
     looping, lacking = await run("pari_gp", "while(1,)", seconds=0.2), await run("singular", 'LIB "no.lib";')
-    assert looping.undecided and "time limit" in looping.fault
+    assert looping.undecided and looping.out_of_time and "time limit" in looping.fault
     assert lacking.undecided and "not installed" in lacking.fault
+    assert (await run("pari_gp", 'read("table.txt")')).undecided
+
+
+@pytest.mark.slow
+async def test_gap_does_not_quote_the_script_for_each_global_that_is_bound_later():
+    code = 'for n in [2] do G := SymmetricGroup(n); Print(Number(G, x -> x in G), "\\n"); od;\nRead("no.g");'
+    ran = await run("gap", code)
+    assert ran.output.startswith("2\nError") and ran.undecided
+
+
+@pytest.mark.parametrize(("folder", "readable"), [("downloads", False), ("gap-4.13", True)])
+async def test_a_system_reads_the_folder_that_it_is_in_only_if_that_is_its_own(
+    monkeypatch, tmp_path, folder, readable
+):
+    (place := tmp_path / folder).mkdir()
+    (place / "notes").write_text("private")
+    (place / "gap").write_text(f"#!/bin/sh\ncat {place}/notes\n")
+    (place / "gap").chmod(0o755)
+    monkeypatch.setenv("PATH", str(place))
+    assert ("private" in (await run("gap", "")).output) == readable
 
 
 async def test_only_plain_files_within_the_limit_are_kept_and_no_link_is_followed(tmp_path):
@@ -85,6 +105,9 @@ async def test_python_has_z3_and_keeps_files():
     sandbox = PythonSandbox(Settings().tools)
     ran = await sandbox.run(code, Job(files={"in": b"3205"}))
     assert "[n = 641]" in ran.output and ran.files == {"in": b"3205", "out": b"x"}
+    beside = "import pathlib; print((pathlib.Path(__file__).parent / 'in').read_text())"
+    assert (await sandbox.run(beside, Job(files={"in": b"7"}))).output == "7\n"
+    assert (await sandbox.run(beside, Job())).undecided
     assert (await sandbox.run("import numpy", Job())).undecided
     assert not (await sandbox.run("assert False", Job())).undecided
 

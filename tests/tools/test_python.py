@@ -333,7 +333,7 @@ async def test_nothing_can_be_made_that_would_escape_the_limits(attempt):
         ("for n in range(5): open(str(n), 'w').truncate(15 * 2**20)", {}, "disk limit"),
         ("for n in range(300): open(str(n), 'w')", {}, "disk limit"),
         ("for n in range(17): print('x' * 2**20)", {}, "output limit"),
-        ("import time; time.sleep(1)", {"timeout": "0.5s"}, "time limit of 0.5 s"),
+        ("import time; time.sleep(1)", {"timeout": "0.1s"}, "time limit of 0."),
     ],
     ids=["threads", "memory", "file", "disk", "files", "output", "time"],
 )

@@ -213,7 +213,7 @@ UNREAPED = (
 @pytest.mark.parametrize(
     ("command", "limit", "kind"),
     [
-        ("sleep 600", {"seconds": 0.2}, "time"),
+        ("sleep 600", {"seconds": 0.05}, "clock"),
         ("(setsid yes &); sleep 600", {"output_bytes": 1000}, "output"),
         ("echo 123456; echo 123456 >&2", {"output_bytes": 10}, "output"),
         ("for n in 1 2 3 4 5 6; do (setsid sleep 600 &); done; sleep 600", {"processes": 5}, "processes"),
@@ -246,6 +246,19 @@ async def test_a_limit_holds_for_the_whole_tree(folder, command, limit, kind):
     assert done.limit_met.kind == kind
     assert done.limit_met.words.startswith("It was stopped at the ") and kind in done.limit_met.words
     assert len(done.output + done.errors) <= limit.get("output_bytes", 1000)
+
+
+@pytest.mark.slow
+async def test_time_without_the_processor_counts_only_against_the_latest_end(folder, monkeypatch):
+    monkeypatch.setattr("qedflow.tools.sandbox.profile.PATIENCE", 1000)
+    assert (await sandboxed("sleep 0.4; echo done", folder, seconds=0.2)).output == b"done\n"
+    assert (await sandboxed("sleep 600", folder, seconds=0.1, latest=0.1)).limit_met.kind == "time"
+
+
+@pytest.mark.parametrize("command", ["(while :; do :; done &); sleep 600", "while :; do /bin/true; done"])
+async def test_processor_time_counts_for_the_whole_tree(folder, monkeypatch, command):
+    monkeypatch.setattr("qedflow.tools.sandbox.profile.PATIENCE", 1000)
+    assert (await sandboxed(command, folder, seconds=0.1)).limit_met.kind == "time"
 
 
 @pytest.mark.slow

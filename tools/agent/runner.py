@@ -54,7 +54,7 @@ class ConfinedAgent:
             with naming_full_disk(space.output), space.output.open("a") as log:
                 print(f"\n{limit}", file=log)
             words = limit.words.removeprefix(f"{profile.name} ").partition(".")[0]
-            return Delivery(exit_code=None, limit="" if limit.kind == "time" else words, **left)
+            return Delivery(exit_code=None, limit="" if limit.is_time else words, **left)
         return Delivery(exit_code=done.exit_code if done.exit_code >= 0 else 128 - done.exit_code, **left)
 
 
@@ -98,6 +98,7 @@ def _profile(agent: AgentSettings, assignment: Assignment, space: Workspace) -> 
         write=(space.home, space.temporary, "/dev/ptmx"),
         variables=environment | agent.env,
         seconds=assignment.seconds,
+        latest=assignment.seconds,
         memory_mb=agent.memory_mb,
         processes=agent.processes,
         threads=max(1024, _THREADS_PER_PROCESS * agent.processes),

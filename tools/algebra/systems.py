@@ -27,7 +27,9 @@ class System:
     error: str = ""
     """How a line begins that reports an error, in a system that may then go on or exit with 0."""
     lacks: str = ""
-    """What it prints when a script asks for a package that is not installed."""
+    """What it prints when a script asks for a package or a file that is not there."""
+    noise: bytes = b""
+    """What it prints that tells a reader nothing."""
 
 
 _APT = "apt-get install --no-install-recommends"
@@ -47,7 +49,7 @@ SYSTEMS = (
         install=f"{_APT} pari-gp",
         trial="print(factor(2^32 + 1)[1, 1])",
         error=r" *\*\*\* +Warning: run-away",
-        lacks=r"error opening (?:elldata|galois|galpol|seadata|nflistdata)",
+        lacks=r"error opening (?:elldata|galois|galpol|seadata|nflistdata|input file)",
     ),
     System(
         name="gap",
@@ -60,8 +62,10 @@ SYSTEMS = (
         install=f"{_APT} gap-core gap-smallgrp gap-transgrp gap-primgrp",
         trial='Print(Size(SymmetricGroup(6)) - 79, "\\n");',
         error=r".*Syntax error: ",
-        lacks=r"package is not available|library is required"
+        lacks=r"package is not available|library is required|must exist and be readable"
         r"|Variable: '(?:All|One|Nr|Number)?SmallGroups?' must",
+        # Each quotes a whole line of the script. A variable that is still unbound when used is an error.
+        noise=rb"Syntax warning: Unbound global variable[^\n]{0,200}\n[^\n]{0,40000}\n[ \t]*\^+\n",
     ),
     System(
         name="singular",
@@ -151,7 +155,9 @@ class Installed:
             return []
         if place.name == "bin":
             return [root / name for name in ("bin", "lib", "lib64", "libexec", "share")]
-        return [] if Path.cwd().is_relative_to(root) else [root]
+        # Such as gap-4.13. A program may also lie among the user's downloads or scripts.
+        is_its_own = root.name.lower().startswith(self.system.name.partition("_")[0])
+        return [root] if is_its_own and not Path.cwd().is_relative_to(root) else []
 
     @property
     def libraries(self) -> list[str]:

@@ -11,7 +11,7 @@ from qedflow.core.config.settings import Settings
 from qedflow.core.output.scratch import scratch_folder
 from qedflow.core.ports import Execution, Job
 from qedflow.tools.algebra.systems import HALF_MEMORY, SCRIPT, Installed, System, find_systems
-from qedflow.tools.jobs import JobQueue, cut, put_files, with_files_left
+from qedflow.tools.jobs import JobQueue, cut, put_files, sandbox_failed, stopped_at, with_files_left
 from qedflow.tools.sandbox.profile import SYSTEM, Profile
 from qedflow.tools.sandbox.running import Finished, run, why_unavailable
 
@@ -42,12 +42,14 @@ class Workbench:
                     home.mkdir()
                     put_files(work, job.files)
                     finished = await self._start(found, code, job, work, home)
-                    finished = replace(finished, output=finished.output.replace(bytes(home) + b"/", b""))
+                    output = finished.output.replace(bytes(home) + b"/", b"")
+                    if found.system.noise:
+                        output = re.sub(found.system.noise, b"", output)
+                    finished = replace(finished, output=output)
                     ran = _judge(found.system, finished, self._tools.output_characters)
                     return with_files_left(ran, work, self._tools.files_bytes)
             except OSError as error:
-                fault = f"The sandbox failed, through no fault of the code: {error}."
-                return Execution(output="", fault=fault, undecided=True)
+                return sandbox_failed(error)
 
     async def _start(self, found: Installed, code: str, job: Job, work: Path, home: Path) -> Finished:
         system, source = found.system, f"{code}\n".encode(errors="replace")
@@ -71,6 +73,7 @@ class Workbench:
                 "OPENBLAS_NUM_THREADS": "1",
             },
             seconds=job.seconds or self._tools.timeout,
+            latest=job.latest,
             memory_mb=self._tools.memory_mb,
             processes=32,
             output_bytes=16 * 2**20,
@@ -88,7 +91,7 @@ def why_off(settings: Settings) -> str | None:
 def _judge(system: System, finished: Finished, size: int) -> Execution:
     text, output = finished.output.decode(errors="replace"), cut(finished.output, size)
     if finished.limit_met:
-        return Execution(output=output, fault=str(finished.limit_met), undecided=True)
+        return stopped_at(finished.limit_met, output)
     if finished.exit_code < 0:
         fault = f"{system.title} crashed ({signal.strsignal(-finished.exit_code)})."
         return Execution(output=output, fault=fault, undecided=True)
@@ -100,6 +103,8 @@ def _judge(system: System, finished: Finished, size: int) -> Execution:
         return Execution(output=output)
     if system.lacks and re.search(system.lacks, text):
         return Execution(
-            output=output, fault=f"{fault} It needs something that is not installed.", undecided=True
+            output=output,
+            fault=f"{fault} It needs a file, or something that is not installed.",
+            undecided=True,
         )
     return Execution(output=output, fault=fault, undecided="the PARI stack overflows" in text)

@@ -96,6 +96,7 @@ async def _run(
         read=(Path(arguments[0]).resolve().parent.parent / "lib", *tex.trees, _FONTS),
         variables=variables | ({"KPATHSEA_DEBUG": "36"} if searches else {}),
         seconds=seconds,
+        latest=seconds,
         memory_mb=_MEMORY_MB,
         threads=1,
         output_bytes=MAX_OUTPUT_BYTES,
@@ -115,7 +116,7 @@ async def _run(
         cause = done.errors[-500:].decode(errors="replace").strip()
         raise ConfigError(f"{arguments[0]} could not be started in its sandbox: {cause}. Reinstall TeX Live.")
     if done.limit_met:
-        raise TimeoutError if done.limit_met.kind == "time" else TooMuchOutputError
+        raise TimeoutError if done.limit_met.is_time else TooMuchOutputError
     _audit(tex, space, done.errors)
     return done
 

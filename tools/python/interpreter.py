@@ -36,6 +36,7 @@ class _Packages:
 def _execute(source: str) -> None:
     linecache.cache[_SOURCE] = (len(source), None, [f"{line}\n" for line in source.split("\n")], _SOURCE)
     main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = "script.py"  # A paper's scripts find their data by it.
     vars(builtins).update(exit=sys.exit, quit=sys.exit)
     tree = ast.parse(source, _SOURCE)
     last = tree.body[-1] if tree.body else None

@@ -12,7 +12,7 @@ from pathlib import Path
 from qedflow.core.config.settings import ToolSettings
 from qedflow.core.output.scratch import scratch_folder
 from qedflow.core.ports import Execution, Job
-from qedflow.tools.jobs import JobQueue, cut, put_files, with_files_left
+from qedflow.tools.jobs import JobQueue, cut, put_files, sandbox_failed, stopped_at, with_files_left
 from qedflow.tools.python import interpreter
 from qedflow.tools.sandbox.profile import Profile
 from qedflow.tools.sandbox.running import Finished, run, self_test
@@ -20,7 +20,10 @@ from qedflow.tools.sandbox.running import Finished, run, self_test
 PACKAGES = {"sympy": "sympy", "mpmath": "mpmath", "flint": "python-flint", "z3": "z3-solver"}
 """What the code can import besides the standard library, and the distribution of each."""
 
-_LACKS = re.compile(rb"ModuleNotFoundError|PermissionError|can't start new thread|name '__file__'")
+_LACKS = re.compile(
+    rb"ModuleNotFoundError|FileNotFoundError|PermissionError|can't start new thread"
+    rb"|the following arguments are required"
+)
 """How code ends that may be sound, and needs what the sandbox does not have."""
 
 # FLINT's quadratic sieve ignores TMPDIR, and /tmp can hold anything, so it stays closed.
@@ -55,7 +58,9 @@ class PythonSandbox:
         if self._unavailable:
             return Execution(output="", fault=f"The code was not run. {self._unavailable}", undecided=True)
         job = job or Job()
-        profile = replace(_profile(self._settings), seconds=job.seconds or self._settings.timeout)
+        profile = replace(
+            _profile(self._settings), seconds=job.seconds or self._settings.timeout, latest=job.latest
+        )
         async with self._queue.turn(job):
             try:
                 with scratch_folder("python") as scratch:
@@ -63,18 +68,18 @@ class PythonSandbox:
                     done = await run(profile, _command(), scratch, stdin=code.encode(errors="replace"))
                     return with_files_left(self._judge(done), Path(scratch), self._settings.files_bytes)
             except OSError as error:
-                fault = f"The sandbox failed, through no fault of the code: {error}."
-                return Execution(output="", fault=fault, undecided=True)
+                return sandbox_failed(error)
 
     def _judge(self, done: Finished) -> Execution:
-        fault = str(done.limit_met or _describe(done.exit_code, self._settings))
+        output = cut(done.output, self._settings.output_characters)
+        if done.limit_met:
+            return stopped_at(done.limit_met, output)
+        fault = _describe(done.exit_code, self._settings)
         if fault and done.output.rstrip().endswith(_SIEVE_ERROR):
             fault = _SIEVE_ADVICE
-        stopped = done.limit_met or done.exit_code < 0 or done.exit_code == interpreter.OUT_OF_MEMORY
+        stopped = done.exit_code < 0 or done.exit_code == interpreter.OUT_OF_MEMORY
         undecided = bool(stopped or (fault and _LACKS.search(done.output[-2000:])))
-        return Execution(
-            output=cut(done.output, self._settings.output_characters), fault=fault, undecided=undecided
-        )
+        return Execution(output=output, fault=fault, undecided=undecided)
 
 
 @functools.cache

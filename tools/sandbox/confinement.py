@@ -65,7 +65,7 @@ def _limit_resources(job: Job) -> None:
         resource.RLIMIT_NOFILE: 64 if job.alone else _MOST_DESCRIPTORS,
     }
     if job.alone:
-        limits[resource.RLIMIT_CPU] = int(job.seconds) + 2
+        limits[resource.RLIMIT_CPU] = int(job.clock_seconds) + 2  # Never before the keeper, which says why.
         if sys.platform != "darwin":  # macOS refuses this limit.
             limits[resource.RLIMIT_AS] = job.memory_mb * 2**20
     for kind, wanted in limits.items():

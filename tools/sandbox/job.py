@@ -14,6 +14,7 @@ class Job:
     write: list[str]
     variables: dict[str, str]
     seconds: float
+    clock_seconds: float
     memory_mb: int
     processes: int
     threads: int

@@ -17,7 +17,7 @@ from qedflow.tools.sandbox.job import Job
 from qedflow.tools.sandbox.landlock import SCOPES_SIGNALS
 from qedflow.tools.sandbox.output import Output
 from qedflow.tools.sandbox.tree import Tree
-from qedflow.tools.sandbox.usage import Usage
+from qedflow.tools.sandbox.usage import Usage, processor_seconds
 
 _POLL_SECONDS = 0.05
 _CALLER = 0
@@ -125,9 +125,11 @@ def _watch(
             while _receive(channel) is not None:
                 pass
             return None
-        if (now := time.monotonic()) >= began + job.seconds:
-            return "time"
+        if (now := time.monotonic()) >= began + job.clock_seconds:
+            return "clock" if job.clock_seconds > job.seconds else "time"
         if now >= checked + _POLL_SECONDS:
+            if now >= began + job.seconds and processor_seconds(tree.tasks) >= job.seconds:
+                return "time"
             if limit := usage.limit_met(tree.tasks):
                 return limit
             checked = time.monotonic()

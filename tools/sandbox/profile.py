@@ -1,5 +1,6 @@
 """What a sandboxed program may do."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,9 @@ SYSTEM = (
 )
 """The system's programs and their data, for a profile's ``read``."""
 
+PATIENCE = 5
+"""A program that gets little of the processor may go on for this many times its ``seconds``."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
@@ -33,6 +37,9 @@ class Profile:
     variables: Mapping[str, str] = field(default_factory=dict)
     """They lie over a plain PATH and LANG, and a HOME and TMPDIR that name its folder."""
     seconds: float = 60
+    """It is stopped once these have passed both on the clock and in processor time."""
+    latest: float = math.inf
+    """Seconds on the clock after which it is stopped anyway, if that is sooner than ``PATIENCE`` allows."""
     memory_mb: int = 2048
     """Memory in use. Reserved addresses and mapped files are free, unless ``threads`` is 1."""
     processes: int = 16
@@ -53,3 +60,7 @@ class Profile:
     """It may use TCP and UDP freely. Local sockets stay closed."""
     fallback: bool = False
     """Where the sandbox is unavailable, run it with what limits there are. It must have its own guards."""
+
+    @property
+    def clock_seconds(self) -> float:
+        return min(self.latest, PATIENCE * self.seconds)

@@ -18,7 +18,7 @@ from qedflow.core.output.scratch import scratch_folder
 from qedflow.tools.sandbox import landlock, seccomp
 from qedflow.tools.sandbox.profile import LIBRARIES, SYSTEM, Profile
 
-LimitKind = Literal["time", "memory", "processes", "output", "disk"]
+LimitKind = Literal["time", "clock", "memory", "processes", "output", "disk"]
 
 # The keeper starts in a few milliseconds because it loads neither site-packages nor qedflow's __init__.
 _KEEPER = (
@@ -41,6 +41,10 @@ class Limit:
 
     def __str__(self) -> str:
         return self.words
+
+    @property
+    def is_time(self) -> bool:
+        return self.kind in ("time", "clock")
 
 
 @dataclass(frozen=True)
@@ -139,6 +143,7 @@ def _job(profile: Profile, command: Sequence[str | Path], folder: Path, streams:
         "read": [*LIBRARIES, *map(str, profile.read), *([] if own else [program])],
         "write": write,
         "streams": streams,
+        "clock_seconds": profile.clock_seconds,
         "landlock": landlock.abi_version(),
     }
 
@@ -192,6 +197,7 @@ def _in_words(kind: LimitKind, profile: Profile) -> str:
     printed = f"{most >> 20} MB" if most % 2**20 == 0 else f"{most:,} bytes"
     limit = {
         "time": f"the time limit of {profile.seconds:g} s.",
+        "clock": f"the time limit of {profile.clock_seconds:g} s on the clock.",
         "memory": f"the memory limit of {profile.memory_mb} MB.",
         "processes": f"the limit of {profile.processes} processes or {profile.threads} threads.",
         "output": f"the output limit of {printed}. Print less.",

@@ -1,4 +1,4 @@
-"""How much memory and disk a program's tree has taken."""
+"""How much memory, disk and processor time a program's tree has taken."""
 
 import os
 import stat
@@ -11,6 +11,7 @@ _UNKNOWN = 2**62
 _GONE = (FileNotFoundError, NotADirectoryError, ProcessLookupError)
 _PAUSE_PER_SECOND_OF_COUNTING = 20
 _DEEPEST, _LONGEST_PATH = 100, 2000
+_OWN_AND_CHILDRENS_TICKS = slice(11, 15)
 
 
 class Usage:
@@ -123,6 +124,19 @@ class Usage:
         given = os.fstat(self._job.streams[0])
         sizes.pop((given.st_dev, given.st_ino), None)
         return sum(sizes.values())
+
+
+def processor_seconds(tasks: dict[int, int]) -> float:
+    """Of the live processes, and of the ended ones that they or the keeper have waited for."""
+    ticks = 0
+    for process in set(tasks.values()):
+        try:
+            with open(f"/proc/{process}/stat", "rb") as line:
+                ticks += sum(map(int, line.read().rpartition(b")")[2].split()[_OWN_AND_CHILDRENS_TICKS]))
+        except _GONE:
+            continue
+    keeper = os.times()
+    return ticks / os.sysconf("SC_CLK_TCK") + keeper.children_user + keeper.children_system
 
 
 def _kilobytes(fields: dict[bytes, bytes], *names: bytes) -> int:
