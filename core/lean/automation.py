@@ -28,9 +28,10 @@ class Trial(NamedTuple):
 
 
 def trial_of(statement: str) -> Trial | None:
-    """None if there is an answer to find first, or the proof has been begun."""
+    """None if there is an answer to find or another theorem to prove, or the proof has been begun."""
     commands = commands_of(statement)
-    goal = next((it for it in commands if it.is_open), None)
+    goals = [it for it in commands if it.is_open]
+    goal = goals[0] if len(goals) == 1 else None
     if goal is None or goal.with_body("") is None or any(it.asks_for_answer for it in commands):
         return None
     before = commands[: commands.index(goal)]

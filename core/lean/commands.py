@@ -11,6 +11,7 @@ _THEOREMS = ("theorem", "lemma")
 _DECLARATIONS = (
     *_THEOREMS,
     "def",
+    "irreducible_def",
     "abbrev",
     "opaque",
     "axiom",
@@ -47,20 +48,24 @@ _OTHERS = [
     "elab",
     "elab_rules",
     "alias",
+    "declare_syntax_cat",
+    "binder_predicate",
+    "unif_hint",
 ]
 _MODIFIER = r"(?:private|protected|public|meta|noncomputable|partial|unsafe|nonrec|local|scoped)"
 _KEYWORD = rf"(?:{'|'.join((*_DECLARATIONS, *_OTHERS))}|deriving instance|#[a-z_]+)(?![\w'.])"
 _ATTRIBUTE = r"@\[(?:[^\[\]]|\[[^\[\]]*\])*+\]"
 _HEAD = re.compile(rf"(?:(?:{_ATTRIBUTE}|{_MODIFIER}(?=\s))\s*)*+({_KEYWORD})(?:\s+({_NAME}))?")
 _INDENTED = (*_DECLARATIONS, "example", "namespace", "section", "end")
-"""They begin a command wherever they begin a line. ``open`` and ``set_option`` are tactics too."""
+"""They begin a command however deep they stand. ``open`` and ``set_option`` are tactics too."""
 _FOR_NEXT = re.compile(r"(?:open|set_option|variable|include|omit|attribute)\b.*\sin\s*", re.DOTALL)
 _NOT_CODE = re.compile(r"""/-|--[^\n]*|"(?:[^"\\]|\\.)*+"|(?<![\w'])'(?:[^'\\\n]|\\.)'""", re.DOTALL)
 _COMMENT_MARK = re.compile("/-|-/")
 _SORRY = re.compile(r"(?<![\w'.])(?:sorry|admit)(?![\w'])")
 _ONLY_SORRY = re.compile(r":=\s*(?:by\s+)?(?:exact\s+)?(?:sorry|admit)\s*\Z")
-_INLINE_ANSWER = re.compile(r"\banswer\(\s*sorry\s*\)")
+INLINE_ANSWER = re.compile(r"\banswer\(\s*sorry\s*\)")
 _WORD = re.compile(r"«[^»\n]*»|[^\W\d][\w'!?]*")
+_DOTTED = re.compile(rf"(?:{_WORD.pattern})(?:\.(?:{_WORD.pattern}))*")
 
 
 def code_of(source: str) -> str:
@@ -120,14 +125,27 @@ class Command:
 
     @property
     def asks_for_answer(self) -> bool:
-        return self.is_answer or _INLINE_ANSWER.search(self.code) is not None
+        return self.is_answer or INLINE_ANSWER.search(self.code) is not None
 
     @cached_property
     def _words(self) -> frozenset[str]:
         return frozenset(_WORD.findall(self.code))
 
+    @cached_property
+    def _dotted(self) -> tuple[str, ...]:
+        return tuple({f".{it}." for it in _DOTTED.findall(self.code)})
+
     def mentions(self, other: "Command") -> bool:
+        """It may use the other, since it has the last part of that name."""
         return other.declares and other.name.rpartition(".")[2] in self._words
+
+    def names(self, other: "Command") -> bool:
+        """It has the other's whole name, and not as its own."""
+        return (
+            self.mentions(other)
+            and other.name != self.name
+            and any(f".{other.name}." in it for it in self._dotted)
+        )
 
     def with_body(self, body: str) -> str | None:
         """With this after its ``:=``. None unless only ``sorry`` stands there."""
@@ -155,11 +173,14 @@ def commands_of(source: str) -> list[Command]:
 def _heads(source: str, code: str) -> Iterator[tuple[int, re.Match[str]]]:
     """Where each command starts, and its keyword and name."""
     found: list[re.Match[str]] = []
+    depth = 0
     for line in re.finditer(r"^[ \t]*(?=\S)", code, re.MULTILINE):
         if found and line.end() < found[-1].end(1):
             continue
-        if (head := _HEAD.match(code, line.end())) and (not line[0] or head[1] in _INDENTED):
+        head = _HEAD.match(code, line.end())
+        if head and (len(line[0]) <= depth or head[1] in _INDENTED):
             found.append(head)
+            depth = len(line[0])
     start = None
     for head, following in zip(found, [*found[1:], None], strict=False):
         start = _with_docstring(source, code, head.start()) if start is None else start

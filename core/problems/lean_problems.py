@@ -15,6 +15,10 @@ from qedflow.core.text import read_text
 
 _LAKE_FILES = ("lakefile.lean", "lakefile.toml")
 _LEAN_3 = re.compile(r"^\s*(?:open_locale\b|begin\s*$)|:=\s*begin\b", re.MULTILINE)
+_CHANGES_MEANING = re.compile(
+    r"instance|variable|include|notation3?|infix[lr]?|prefix|postfix|macro(_rules)?"
+)
+"""Without such a command, a statement could still compile and say something else."""
 _LEFT_OUT = "The comment after an answer's sorry may give the answer away, so it is left out."
 
 
@@ -110,10 +114,11 @@ def _without_given_answer(command: Command, faults: InputFaults) -> Command:
 
 
 def _needed(before: Sequence[Command], goal: Command) -> list[Command]:
-    """Without the other problems, their answers, and what rests on those."""
+    """Without the other problems, their answers, and what rests on those, unless the goal needs them."""
     used = [goal]
     for command in reversed(before):
-        if not command.is_theorem and any(user.mentions(command) for user in used):
+        uses = Command.names if command.is_theorem else Command.mentions
+        if _CHANGES_MEANING.fullmatch(command.kind) or any(uses(user, command) for user in used):
             used.append(command)
     kept: list[Command] = []
     dropped: list[Command] = []

@@ -148,3 +148,47 @@ def test_the_listing_names_the_answer_and_its_json_reads_back(tmp_path):
 
 def test_a_latex_problem_is_stored_as_it_always_was():
     assert set(json.loads(Problem(id="p", latex="x", stem="p").model_dump_json())) == {"id", "latex", "stem"}
+
+
+INDENTED = """section
+  variable (p : Prop)
+  theorem first : p → p := by
+    open Nat in
+    sorry
+
+  open Nat
+  variable (q : Prop)
+  local infixl:70 " * " => Nat.add
+  #check q
+  theorem second : 2 * 3 = 5 := sorry
+end
+
+theorem third : True := sorry
+irreducible_def seven : Nat := 7
+theorem fourth : seven = 7 := sorry
+"""
+RESTING = """theorem Even.mul : True := sorry
+theorem small : 1 < 3 := sorry
+theorem smaller : 1 < 4 := Nat.lt_succ_of_lt small
+def one : Fin 4 := ⟨1, smaller⟩
+instance : Add Int := ⟨Int.mul⟩
+theorem Odd.mul : (2 + 2 : Int) = 4 := sorry
+theorem value : one.val = 1 := sorry
+"""
+
+
+def test_commands_after_another_problem_are_kept_however_they_are_indented(tmp_path):
+    first, second, _, fourth = read(tmp_path / "sheet.lean", INDENTED).problems
+    assert first.latex.endswith("    open Nat in\n    sorry\n\nend\n")
+    assert 'open Nat\n  variable (q : Prop)\n  local infixl:70 " * "' in second.latex
+    assert "#check" not in second.latex and "irreducible_def seven" in fourth.latex
+
+
+def test_an_instance_is_kept_since_it_can_change_what_a_statement_means(tmp_path):
+    problem = read(tmp_path / "sheet.lean", RESTING).problems[2]
+    assert "instance : Add Int" in problem.latex and names(problem) == ["Odd.mul"]
+
+
+def test_a_statement_that_needs_another_open_theorem_asks_for_both(tmp_path):
+    problem = read(tmp_path / "sheet.lean", RESTING).problems[3]
+    assert names(problem) == ["small", "smaller", "one", "value"]

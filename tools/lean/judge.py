@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from qedflow.core.config.settings import LeanSettings
 from qedflow.core.errors import ConfigError
 from qedflow.core.frozen import Frozen
+from qedflow.core.lean.commands import INLINE_ANSWER, code_of
 from qedflow.core.lean.results import STANDARD_AXIOMS, LeanAnswer, LeanFeedback, LeanOutcome, LeanVerdict
 from qedflow.core.wording import listed
 from qedflow.tools.lean.building import built_checker
@@ -31,8 +32,6 @@ _COMPILE = ("--json", "-Dweak.google.answer=postpone", "Main.lean")
 _EXPORT = b"import QedflowStatement\ndef main := Qedflow.exportMain\n"
 _JUDGE = b"import QedflowJudge\nunsafe def main := Qedflow.judgeMain\n"
 _RUN = ("--tstack=524288", "--run", "Run.lean")
-_COMMENT = re.compile(r"/-.*?-/|--[^\n]*", re.DOTALL)
-_INLINE_ANSWER = re.compile(r"\banswer\(\s*sorry\s*\)")
 _MOST_STATEMENTS = 16
 _MOST_FAULTS = 5
 
@@ -225,7 +224,7 @@ def _fault_in_targets(source: str, asked: _Asked) -> str:
         return "The statement begins with `prelude`. Remove that."
     if asked.unchecked:
         return f"The kernel cannot vouch for {_names(asked.unchecked)}. Remove `unsafe` or `partial`."
-    if asked.sorry_in_types and not _INLINE_ANSWER.search(_COMMENT.sub("", source)):
+    if asked.sorry_in_types and not INLINE_ANSWER.search(code_of(source)):
         return (
             f"The statement has `sorry` in the type of {_names(asked.sorry_in_types)}. "
             "Write that part out, or make it a definition whose value is `sorry`."
