@@ -68,3 +68,8 @@ theorem in_place (n : Nat) : n * n + n = answer(n * n + n) := rfl
 theorem in_place_claim : answer(∀ n : Nat, n < 5) ↔ ∀ n : Nat, n < 5 := Iff.rfl
 -- refused in_place_under: repeats the other side
 theorem in_place_under (k : Nat) (_ : 0 < k) : answer(k < 5) ↔ k < 5 := Iff.rfl
+-- refused in_place_variable: repeats the other side
+theorem in_place_variable (n : Nat) (_ : n + 1 = 42) : n = answer(n) := rfl
+
+-- This one passes: its answer only happens to occur in a hypothesis.
+theorem explicit (f : Nat → Nat) (_ : f 0 ^ 2 = f 0) (h : f 1 = 1 + 1) : f 1 = answer(2) := h

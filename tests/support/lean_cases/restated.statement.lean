@@ -45,3 +45,6 @@ macro "answer(" t:term ")" : term => `($t)
 theorem in_place (n : Nat) : n * n + n = answer(sorry) := sorry
 theorem in_place_claim : answer(sorry) ↔ ∀ n : Nat, n < 5 := sorry
 theorem in_place_under (k : Nat) (_ : 0 < k) : answer(sorry) ↔ k < 5 := sorry
+theorem in_place_variable (n : Nat) (_ : n + 1 = 42) : n = answer(sorry) := sorry
+
+theorem explicit (f : Nat → Nat) (_ : f 0 ^ 2 = f 0) (h : f 1 = 1 + 1) : f 1 = answer(sorry) := sorry

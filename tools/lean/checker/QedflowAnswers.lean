@@ -60,26 +60,25 @@ def closeAtOnce (a b : Expr) : MetaM Bool :=
     withOptions (·.setBool `smartUnfolding false) <|
     tryCatchRuntimeEx (withTransparency .all (isDefEq a b)) fun _ => return false
 
-/-- Whether one side of an equation or equivalence in the theorem is the other, through the answer. -/
-def repeatsOtherSide (sides : Sides) (answer : Answer) (isFormula : Bool) (type : Expr) : MetaM Bool := do
-  let name := counterpart (← getEnv) answer.owner
-  let isInline := !(sides.statement.constants[answer.owner]?.bind valueOf).any isWholeHole
-    || sides.statement.constants[answer.owner]? matches some (.thmInfo _)
-  -- An inline answer was found under other variables than those met here.
-  let blurred (e : Expr) := e.replace fun it => if it.isFVar then some (mkSort .zero) else none
-  let has (e : Expr) :=
-    if isInline then blurred answer.value |>.occurs (blurred e) else e.getUsedConstants.contains name
-  let repeats (ours other : Expr) : MetaM Bool := do
-    if !has ours || !isInline && has other || other.isFVar || other.int?.isSome then return false
-    if other.isConstOf ``True || other.isConstOf ``False then return false
+/-- Whether one side of an equation or equivalence in a theorem is the other, through the answer. -/
+def repeatsOtherSide (sides : Sides) (theorems : Array Expr) (answer : Answer) (isFormula : Bool) :
+    MetaM Bool := do
+  -- `given` is the answer's side as the statement has it, which may hold the other side already.
+  let repeats (given ours other : Expr) : MetaM Bool := do
+    if other.int?.isSome || other.isConstOf ``True || other.isConstOf ``False then return false
     let written ← expanded sides ours
-    if !other.isConst && other.occurs written && (isInline || !other.occurs ours) then return true
+    if !other.isConst && other.occurs written && !other.occurs given then return true
     return !isFormula && (← closeAtOnce written other)
+  if ← answer.equations.anyM fun (given, ours, other) => repeats given ours other then return true
+  let name := counterpart (← getEnv) answer.owner
+  let has (e : Expr) := e.getUsedConstants.contains name
+  let byName (ours other : Expr) := pure (has ours && !has other && !other.isFVar) <&&> repeats ours ours other
   let found ← IO.mkRef false
-  discard <| Meta.transform type (pre := fun e => do
-    if let some (a, b) := e.iff? <|> e.eq?.map (·.2) then
-      if ← repeats a b <||> repeats b a then found.set true
-    return .continue)
+  for type in theorems do
+    discard <| withLCtx {} #[] <| Meta.transform type (pre := fun e => do
+      if let some (a, b) := sidesOf e then
+        if ← byName a b <||> byName b a then found.set true
+      return .continue)
   found.get
 
 /-- The proof's own definitions that the answer uses. -/
@@ -141,7 +140,7 @@ def restates (sides : Sides) (theorems : Array Expr) (answer : Answer) : MetaM (
         return "it is a computation, not a number in closed form"
     let isPredicate ← forallTelescopeReducing type fun _ result => return result.isProp
     let isFormula := !hasBinder (underLambdas value) && (!isPredicate || (underLambdas value).isConst)
-    if ← theorems.anyM (withLCtx {} #[] <| repeatsOtherSide sides answer isFormula ·) then
+    if ← repeatsOtherSide sides theorems answer isFormula then
       return "it repeats the other side of the theorem"
     return none
 

@@ -5,6 +5,7 @@ definitions with equal values, since Lean shares its auxiliary ones; and what re
 -/
 import QedflowStatement
 import Lean.Meta.InferType
+import Lean.Util.Recognizers
 
 open Lean Meta
 
@@ -15,6 +16,8 @@ structure Answer where
   value : Expr
   /-- The variables that it may use. -/
   context : LocalContext
+  /-- For each equation that it stands in: its side with `sorry`, that side filled in, and the other. -/
+  equations : Array (Expr × Expr × Expr) := #[]
 
 structure Sides where
   statement : Statement
@@ -50,6 +53,17 @@ def addAnswer (owner : Name) (value : Expr) : CompareM Unit := do
   let context ← getLCtx
   modify fun s => { s with answers := s.answers.push { owner, value, context } }
 
+def sidesOf (e : Expr) : Option (Expr × Expr) := e.iff? <|> e.eq?.map (·.2)
+
+/-- If `a` is an equation with `sorry` on one side, the answers from `first` on stand in `b`. -/
+def noteEquation (owner : Name) (first : Nat) (a b : Expr) : CompareM Unit := do
+  let (some (l, r), some (x, y)) := (sidesOf a, sidesOf b) | return
+  if (← get).answers.size == first || hasSorry l == hasSorry r then return
+  let note (i : Nat) (it : Answer) :=
+    if i < first || it.owner != owner then it
+    else { it with equations := it.equations.push (if hasSorry l then (l, x, y) else (r, y, x)) }
+  modify fun s => { s with answers := s.answers.mapIdx note }
+
 mutual
 
 /-- `a` is from the statement, and `b` from the proof. -/
@@ -66,7 +80,10 @@ partial def sameTerm (owner : Name) (a b : Expr) : CompareM Unit := do
       modify fun s => { s with fillings := s.fillings.insert a.appArg! filling }
       addAnswer owner b
   else match a, b with
-    | .app f x, .app g y => sameTerm owner f g; sameValue owner x y
+    | .app f x, .app g y =>
+      let first := (← get).answers.size
+      sameTerm owner f g; sameValue owner x y
+      noteEquation owner first a b
     | .const m us, .const n vs => if us == vs then sameConstant owner m n else differs owner
     | .lam name s x info, .lam _ t y _ | .forallE name s x info, .forallE _ t y _ =>
       sameTerm owner s t; under name info t x y
