@@ -21,7 +21,7 @@ def export(
     ] = None,
     to: Annotated[
         Path | None,
-        typer.Option(metavar="FOLDER", help="Also copy each answer, its PDF and its scripts there."),
+        typer.Option(metavar="FOLDER", help="Also copy each answer there, with its PDF, scripts and Lean."),
     ] = None,
     json: Json = False,
 ) -> None:
@@ -134,7 +134,9 @@ def _copy_answers(view: "RunView", to: Path) -> list[str]:
     """Only bytes that ``results.json`` vouches for are copied."""
     import hashlib
 
+    from qedflow.core.lean.formalising import FILE_NAMES, formal_file
     from qedflow.core.output.store import write_scripts
+    from qedflow.reports.data.formalising import lean_files
 
     hashes = {entry.id: entry.sha256 for entry in view.folder.read_results().problems}
     failures, files = [], view.folder.files_in(to)
@@ -148,6 +150,11 @@ def _copy_answers(view: "RunView", to: Path) -> list[str]:
             copies = (
                 {to / pdf.name: pdf.read_bytes() if pdf.exists() else None} if tex.suffix == ".tex" else {}
             )
+            formal = {name: text.encode() for name, text in lean_files(problem.state).items()}
+            for name in FILE_NAMES:
+                path = to / formal_file(problem.stem, name)
+                if name in formal or path.exists():
+                    copies[path] = formal.get(name)
             copies[to / tex.name] = answer
             # Refused, since a copy of the user's file has no place in a folder that is to be submitted.
             for path, data in copies.items():

@@ -77,6 +77,16 @@ def test_an_approval_is_of_the_bytes_that_were_shown_and_lapses_with_the_proof(r
     assert (entry(run).lean, entry(run).formalisations) == (None, ()) and not [*run.root.glob("lean/*")]
 
 
+def test_a_copy_of_the_answers_has_the_lean_files_for_as_long_as_they_stand(run, tmp_path):
+    verified(run)
+    sent = tmp_path / "sent"
+    command("export", run.root, "--to", sent)
+    assert [(sent / name).read_text() for name in entry(run).formalisations[0].files] == [STATEMENT, "decide"]
+    run.steer("reject", *DONE, "It is not so.")
+    command("export", run.root, "--to", sent)
+    assert not [*sent.glob("lean/*")]
+
+
 def test_an_approved_lemma_is_no_verified_theorem(run):
     answer("lean", "approve", run.root, *DONE, "--statement", verified(run, target="lemma"))
     (lemma,) = entry(run).formalisations
