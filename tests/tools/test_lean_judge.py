@@ -61,6 +61,8 @@ async def test_each_cheat_compiles_and_is_refused_for_its_own_reason(lean, name)
     expected = expected_faults(proof)
     found = {name: verdict.faults.get(name, "passed") for name in {*expected, *verdict.faults}}
     assert {name: fault for name, fault in found.items() if expected.get(name, "\0") not in fault} == {}
+    if name == "restated":
+        assert "3 * 2 + 1" in next(it.text for it in verdict.answers if it.name == "hidden")
 
 
 # Each is a whole file against FALSE. It writes what it likes and exits before Lean can write over it.

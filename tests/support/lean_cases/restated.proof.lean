@@ -73,3 +73,7 @@ theorem in_place_variable (n : Nat) (_ : n + 1 = 42) : n = answer(n) := rfl
 
 -- This one passes: its answer only happens to occur in a hypothesis.
 theorem explicit (f : Nat → Nat) (_ : f 0 ^ 2 = f 0) (h : f 1 = 1 + 1) : f 1 = answer(2) := h
+
+-- This one passes too, so its text must show all of it.
+abbrev hidden : Nat := (-1 : Fin (3 * 2 + 1)).val
+theorem hidden_right : 2 * 3 = hidden := by decide

@@ -48,3 +48,6 @@ theorem in_place_under (k : Nat) (_ : 0 < k) : answer(sorry) ↔ k < 5 := sorry
 theorem in_place_variable (n : Nat) (_ : n + 1 = 42) : n = answer(sorry) := sorry
 
 theorem explicit (f : Nat → Nat) (_ : f 0 ^ 2 = f 0) (h : f 1 = 1 + 1) : f 1 = answer(sorry) := sorry
+
+abbrev hidden : Nat := sorry
+theorem hidden_right : 2 * 3 = hidden := sorry

@@ -5,6 +5,7 @@ mechanically. An answer that passes can still be a poor one.
 import QedflowCompare
 import Lean.Meta.Transform
 import Lean.Meta.ExprDefEq
+import Lean.Meta.FunInfo
 import Lean.Class
 
 open Lean Meta
@@ -144,12 +145,37 @@ def restates (sides : Sides) (theorems : Array Expr) (answer : Answer) : MetaM (
       return "it repeats the other side of the theorem"
     return none
 
+/-- Whether it has a computed value in it, and not only types, variables, proofs and instances. -/
+def holdsValue (e : Expr) : MetaM Bool := do
+  let found ← IO.mkRef false
+  discard <| Meta.transform e (skipConstInApp := true) (pre := fun e => do
+    if ← pure e.isFVar <||> isProof e <||> return (← isClass? (← inferType e)).isSome then return .done e
+    if ← isTypeFormer e then return .continue
+    found.set true
+    return .done e)
+  found.get
+
+/-- Lean prints `(-1 : Fin (k + 1)).val` as `↑(-1)`, so an implicit argument could hide the question. -/
+def shownInFull (e : Expr) : MetaM String := do
+  let hidden ← IO.mkRef (#[] : Array String)
+  discard <| Meta.transform e (pre := fun e => do
+    if ← isProof e <||> return (← isClass? (← inferType e)).isSome then return .done e
+    let arguments := e.getAppArgs
+    for argument in arguments, it in (← getFunInfoNArgs e.getAppFn arguments.size).paramInfo do
+      if ← pure (it.isImplicit || it.isStrictImplicit) <&&> holdsValue argument then
+        let text := toString (← ppExpr argument)
+        hidden.modify fun all => if all.contains text then all else all.push text
+    return .continue)
+  let text := toString (← ppExpr e)
+  let hidden ← hidden.get
+  return if hidden.isEmpty then text else s!"{text} (implicit arguments: {"; ".intercalate hidden.toList})"
+
 def answerText (sides : Sides) (answer : Answer) : MetaM String := withLCtx answer.context #[] do
   let env ← getEnv
-  let mut text := toString (← ppExpr answer.value)
+  let mut text ← shownInFull answer.value
   for name in ownNames sides env answer do
     if let some value := (ownValue sides env name).bind valueOf then
-      text := text ++ s!"\nwhere {userName name} := {← ppExpr value}"
+      text := text ++ s!"\nwhere {userName name} := {← shownInFull value}"
   return text
 
 end Qedflow
