@@ -28,7 +28,7 @@ def dataset(
         summary = write_dataset(runs, out, validation)
     warn(*(f"Left out: {reason}" for reason in summary.skipped), style="red")
     if not any(summary.rows.values()):
-        warn("No proof in these runs has been verified, so the files are empty.")
+        warn("No LaTeX proof in these runs has been verified, so the files are empty.")
     elif validation and not summary.problems["validation"]:
         warn("No problem fell into the validation split. Raise --validation.")
     if json:

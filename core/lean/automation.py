@@ -6,6 +6,7 @@ from typing import NamedTuple
 from qedflow.core.lean.commands import Command, commands_of, has_library, joined
 from qedflow.core.lean.results import LeanFeedback
 
+AUTOMATION = "Lean's automation"
 _CORE = ("rfl", "decide", "intros; omega", "simp", "intros; simp_all", "grind")
 _LIBRARY = ("norm_num", "ring", "linarith", "positivity", "nlinarith", "tauto", "aesop")
 _BOUND = "set_option maxHeartbeats 50000 in\n"

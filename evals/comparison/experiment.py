@@ -115,6 +115,8 @@ def read_experiment(
             raise ConfigError(f"{path} makes more than {MOST_RUNS} runs. Take fewer levels or repeats.")
     input = _beside(path, design.problems)
     found = read_problems(input, base.input)
+    if in_lean := next((problem.id for problem in found.problems if problem.in_lean), None):
+        raise ConfigError(f"{input}: {in_lean!r} is a Lean problem, which gets no score. Leave it out.")
     return Experiment(
         path=path,
         config=config,

@@ -211,7 +211,9 @@ def cautions(cells: Mapping[str, Sequence[Tally]]) -> Iterator[str]:
 def _of_a_cell(name: str, runs: Sequence[Tally]) -> Iterator[str]:
     if helped := list(dict.fromkeys(problem for run in runs for problem in run.helped)):
         yield f"{name}: a person contributed to {', '.join(helped)}, so its score is not the system's alone."
-    if missing := sum(answer is None for run in runs for answer in run.answers.values()):
+    if in_lean := sum(run.in_lean for run in runs):
+        yield f"{name}: {in_lean} of its answers are in Lean, and left out. results.json has their verdicts."
+    if missing := sum(answer is None for run in runs for answer in run.answers.values()) - in_lean:
         yield f"{name}: {missing} of its answers are unfinished or ungraded. They are left out, not scored 0."
     if uncounted := sum(run.uncounted for run in runs if run.usd is not None):
         yield f"{name}: {uncounted} of its calls reported no tokens, so its cost is partly an estimate."

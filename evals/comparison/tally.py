@@ -43,6 +43,8 @@ class Tally:
     """By problem id."""
     helped: tuple[str, ...] = ()
     """The problems to which a person contributed."""
+    in_lean: int = 0
+    """How many are Lean problems, which are never graded."""
 
 
 def statements(view: RunView) -> list[Problem]:
@@ -81,6 +83,7 @@ def tally(root: Path, grades: Grades | None) -> Tally:
         answers={p.id: marked.get(p.id) if has_ended(p) else None for p in view.problems.values()},
         outcomes={name: result.outcome for name, result in listed_results(view).items()},
         helped=tuple(p.id for p in view.problems.values() if p.state.human_input),
+        in_lean=sum(problem.in_lean for problem in statements(view)),
         usd=usd,
         uncounted=sum(line.unreported for line in metered),
         output_tokens=Totals.of(attempts).output_tokens,

@@ -13,6 +13,7 @@ from qedflow.core.gate.ledger import Adjudication, Disposition
 from qedflow.core.gate.outcomes import ProblemOutcome
 from qedflow.core.gate.terms import GateTerms
 from qedflow.core.journal.records import Attempt, AttemptStart, StepResult
+from qedflow.core.lean.automation import AUTOMATION
 from qedflow.core.search.drafts import Draft, Written
 from qedflow.core.search.plans import LemmaOutcome, LemmaState
 from qedflow.reports.data.view import ProblemView
@@ -83,6 +84,8 @@ class Timeline:
 
 def tone(step: StepResult) -> Tone:
     match step:
+        case Written() if step.author == AUTOMATION:
+            return "plain"
         case Check(verdict=None) | Written(reply=None):
             return "fault"
         case Check(role="planted") | Adjudication(disposition=Disposition.REPAIR_OFFERED):

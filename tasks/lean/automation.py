@@ -1,11 +1,10 @@
 """Trying Lean's own tactics, before any model is asked."""
 
-from qedflow.core.lean.automation import trial_of, with_tactic
+from qedflow.core.lean.automation import AUTOMATION, trial_of, with_tactic
 from qedflow.core.search.drafts import Written
 from qedflow.tasks.desk import Desk, step
 from qedflow.tasks.lean.files import as_written, feedback_on
 
-AUTOMATION = "Lean's automation"
 _MOST_CONFIRMED = 3
 
 

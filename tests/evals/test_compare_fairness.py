@@ -7,6 +7,7 @@ import pytest
 from recorded import ENDPOINT, START, Recorded
 from tallies import run_of
 
+from qedflow.core.errors import ConfigError
 from qedflow.core.journal.records import Status, Stop
 from qedflow.core.output.folder import OutputFolder
 from qedflow.evals.comparison.experiment import read_experiment
@@ -93,3 +94,17 @@ def test_roles_stay_as_configured_when_models_is_left_out(tmp_path):
     bare, harness = experiment(tmp_path, f'strategies = ["bare", "decompose"]\n{roles}').cells
     assert (harness.settings.endpoint_for("solve"), harness.settings.endpoint_for("plan")) == ("a", "b")
     assert bare.settings.endpoints_in_use == ["a"]
+
+
+def test_an_experiment_on_lean_problems_is_refused_before_it_costs_anything(tmp_path):
+    experiment(tmp_path, 'models = ["a"]')
+    (tmp_path / "p.lean").write_text("theorem p : 1 = 1 := sorry")
+    design = tmp_path / "e.toml"
+    design.write_text(design.read_text().replace("p.tex", "p.lean"))
+    with pytest.raises(ConfigError, match="is a Lean problem"):
+        read_experiment(design, None, {})
+
+
+def test_lean_answers_are_not_called_unfinished():
+    said = " ".join(summarise("t", {"a": [replace(run_of([None, 1]), in_lean=1)]}).warnings)
+    assert "1 of its answers are in Lean" in said and "unfinished" not in said

@@ -15,7 +15,8 @@ from qedflow.cli.terminal import live_table
 from qedflow.core.gate.checks import Check, Ruling
 from qedflow.core.gate.findings import Finding
 from qedflow.core.gate.ledger import Adjudication, RepairCheck
-from qedflow.core.search.drafts import Draft
+from qedflow.core.lean.automation import AUTOMATION
+from qedflow.core.search.drafts import Draft, Written
 from qedflow.core.steering.instructions import Instruction
 from qedflow.evals.comparison.summary import cautions
 from qedflow.evals.comparison.tally import tally
@@ -132,6 +133,10 @@ async def test_readings_of_planted_copies_are_no_reviews_and_no_findings(tmp_pat
 def test_could_not_tell_is_shown_as_neither_a_pass_nor_an_objection():
     assert tone(Check(sha256="a", role="sanity", verdict="could_not_tell")) == "undecided"
     assert tone(Ruling(sha256="a", accepted=True, reason="", outcome="conditional")) == "undecided"
+
+
+def test_tactics_that_prove_nothing_are_not_shown_as_a_failed_reply():
+    assert (tone(Written(author=AUTOMATION)), tone(Written(author="kimi"))) == ("plain", "fault")
 
 
 def test_a_card_says_what_became_of_a_repair():
