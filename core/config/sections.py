@@ -380,6 +380,17 @@ class GradeSettings(Section):
     """The path of what `qedflow calibrate --judge grader` measured."""
 
 
+class RewardSettings(Section):
+    judges: Annotated[tuple[str, ...], BeforeValidator(split_list)] = ()
+    """The endpoints that judge a rollout in training. Unset, the referees."""
+    samples: Annotated[int, Field(ge=1, le=99)] = 2
+    """Readings of each rollout by each judge. The harshest of all gives the reward."""
+    max_characters: PositiveInt = 100_000
+    """A longer answer earns 0. Its reasoning does not count."""
+    at_once: PositiveInt = 256
+    """Rollouts that a process has with the judges. Each endpoint's `slots` still limits its calls."""
+
+
 AlgebraSystem = Literal["pari_gp", "gap", "singular", "nauty", "z3", "sage", "macaulay2"]
 
 

@@ -28,6 +28,7 @@ from qedflow.core.config.sections import (
     PortfolioSettings,
     PrefectSettings,
     Retries,
+    RewardSettings,
     RlcrSettings,
     RoleSettings,
     RunSettings,
@@ -103,6 +104,7 @@ class Settings(Section):
     agent: AgentSettings = AgentSettings()
     gate: GateSettings = GateSettings()
     grade: GradeSettings = GradeSettings()
+    reward: RewardSettings = RewardSettings()
     tools: ToolSettings = ToolSettings()
     algebra: AlgebraSettings = AlgebraSettings()
     literature: LiteratureSettings = LiteratureSettings()

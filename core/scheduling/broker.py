@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from qedflow.core.clock import Clock
 from qedflow.core.errors import DiskFullError, FolderBusyError
 from qedflow.core.output.locks import Lock
-from qedflow.core.scheduling.budget import Account, Spend
+from qedflow.core.scheduling.budget import Account, Spend, total_spend
 from qedflow.core.scheduling.slots import Claim, Grant, Ticket, dispatch
 
 log = logging.getLogger(__name__)
@@ -56,6 +56,7 @@ class SharedBroker:
         self._changes: list[tuple[str, tuple[object, ...]]] = []
         self._identity: int | None = None
         self._spent: dict[str, Spend] = {}
+        self._retired = f"retired/{uuid.uuid4().hex}"
         self._claims: dict[str, Claim] = {}
         self._waiting: dict[str, asyncio.Future[Grant]] = {}
         self._tickets: dict[str, Ticket] = {}
@@ -72,6 +73,13 @@ class SharedBroker:
         """The problem's total so far. It is shared along with the next release."""
         self._spent[problem] = spent
         self._changes.append(("REPLACE INTO spent VALUES (?, ?)", (problem, spent.model_dump_json())))
+
+    def retire(self, problem: str, spent: Spend) -> None:
+        """Drop its account, and add ``spent`` to one for all that this broker has dropped."""
+        self._spent.pop(problem, None)
+        self._changes.append(("DELETE FROM spent WHERE problem = ?", (problem,)))
+        self.record(self._retired, total_spend([self._spent.get(self._retired, Spend()), spent]))
+        self._settle()
 
     @asynccontextmanager
     async def hold(self, claim: Claim) -> AsyncIterator[Grant]:

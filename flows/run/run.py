@@ -27,6 +27,7 @@ from qedflow.core.output.store import owning
 from qedflow.core.ports import Executor, Store
 from qedflow.core.problems.problem import Problem
 from qedflow.core.scheduling.broker import SharedBroker
+from qedflow.core.scheduling.budget import total_spend
 from qedflow.core.steering.inbox import FolderInbox
 from qedflow.flows.backends.children import on_stop_signals
 from qedflow.flows.prefect.host import PARENT_VARIABLE
@@ -91,6 +92,10 @@ class Run(AsyncExitStack):
     watcher: Watcher
     asked_at: float
     """When a person last asked for the run. A later Cancel holds."""
+
+    transport_type: type[HttpTransport] = HttpTransport
+    transport: HttpTransport
+    """The desks' own, once there is a desk."""
 
     def __init__(self, folder: OutputFolder, settings: Settings, live: LiveSettings | None = None) -> None:
         super().__init__()
@@ -181,7 +186,9 @@ class Run(AsyncExitStack):
         """Own a problem's journal, which is made if it is new, for steps that ship no answer."""
         path = self.folder.journal(problem.stem)
         if not path.exists():
-            Journal.create(path, Opening(problem=problem, strategy="review", at=self.clock.now()))
+            with self.folder.problem_lock(problem.stem):  # Processes that score rollouts share a folder.
+                if not path.exists():
+                    Journal.create(path, Opening(problem=problem, strategy="review", at=self.clock.now()))
         with owning(self.folder, problem.stem) as store:
             store.journal.verify()
             recorder = Recorder(store.journal, self.clock)
@@ -202,12 +209,18 @@ class Run(AsyncExitStack):
         if self._tools is None:
             folder, settings, clock = self.folder, self.settings, self.clock
             broker = self.enter_context(closing(SharedBroker(folder.broker, clock)))
-            transport = await self.enter_async_context(aclosing(HttpTransport(settings.timeouts, clock)))
+            self.transport = transport = self.transport_type(settings.timeouts, clock)
+            await self.enter_async_context(aclosing(transport))
             desks = real_desks(folder, settings, clock, broker, transport, self._live, simulated=simulated)
             self._tools = broker, await self.enter_async_context(desks)
         broker, make_desk = self._tools
         broker.enrol(recorder.account, recorder.state.spend)
         return replace(make_desk(store, recorder, position), executor=self.executor)
+
+    def retire(self, desk: Desk, attempts: Iterable[Attempt]) -> None:
+        """For problems without number: the broker forgets this one, but counts these against the budget."""
+        assert self._tools is not None
+        self._tools[0].retire(desk.recorder.account, total_spend([attempt.charge for attempt in attempts]))
 
     async def require_endpoints(self) -> None:
         """A call would wait out a mistyped address as an outage."""

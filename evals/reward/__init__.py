@@ -1,0 +1,1 @@
+"""The reward for training a prover: guards, then several judges, then the minimum."""
