@@ -33,7 +33,7 @@ def reward(
     from qedflow.core.config.loading import find_config, load_settings, shadowed
     from qedflow.core.config.settings import NO_ENDPOINT
     from qedflow.core.config.variables import read_variable
-    from qedflow.evals.reward.scoring import open_scorer
+    from qedflow.evals.reward.scoring import Scorer, open_scorer
     from qedflow.evals.reward.server import TOKEN_VARIABLE, serving
     from qedflow.flows.backends.children import on_stop_signals
     from qedflow.serving.loopback import listen
@@ -42,7 +42,9 @@ def reward(
 
     host = host.strip() or "127.0.0.1"  # An empty one would mean every address.
     path, console = find_config(config, os.environ), make_console(stderr=True)
-    flags = overrides(preset, model, referee) | ({"reward": {"judges": []}} if referee else {})
+    flags = overrides(preset, model, referee)
+    if referee:
+        flags["reward"] = {"judges": flags["gate"]["referees"]}
     settings = load_settings(path, os.environ, flags)
     if "outage" not in settings.retries.model_fields_set:
         retries = settings.retries.model_copy(update={"outage": _OUTAGE_SECONDS})
@@ -57,6 +59,10 @@ def reward(
     if not is_loopback(host):
         warn("The token and the rollouts cross the network unencrypted. Use this only on one that you trust.")
 
+    async def warn_of_faults(scorer: Scorer) -> None:
+        if fault := await scorer.judges_fault():
+            warn(fault)
+
     async def serve() -> None:
         stopped = asyncio.Event()
         on_stop_signals(lambda _: stopped.set())
@@ -70,8 +76,7 @@ def reward(
             typer.echo(f"http://qedflow:{password}@{address}/reward")
             if quote(token, safe="") != token:
                 warn("In a URL, this token must be percent-encoded.")
-            checking = asyncio.create_task(scorer.judges_fault())
-            checking.add_done_callback(lambda it: it.cancelled() or warn(*filter(None, [it.result()])))
+            checking = asyncio.create_task(warn_of_faults(scorer))
             await stopped.wait()
             checking.cancel()
 

@@ -6,6 +6,7 @@ import hmac
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any
 
 import uvicorn
 from pydantic import JsonValue, StrictBool, ValidationError
@@ -21,6 +22,7 @@ from qedflow.evals.reward.scoring import Scorer
 TOKEN_VARIABLE = "QEDFLOW_REWARD_TOKEN"
 LARGEST_BODY = 8 * 2**20
 _BODY_SECONDS = 30
+_FINDING_FIELDS = {"kind", "severity", "location", "message", "quote"}
 _QUEUED_FOR_EACH_PLACE = 8
 _KEEP_ALIVE_SECONDS = 120
 """Longer than clients keep an idle connection, so that none sends into one that is closing."""
@@ -108,7 +110,8 @@ class _RewardApp:
     async def _score(self, rollout: Rollout, receive: Receive) -> Response:
         scoring, leaving = asyncio.create_task(self._scorer.score(rollout)), asyncio.ensure_future(receive())
         try:
-            await asyncio.wait([scoring, leaving, self.stopping], return_when=asyncio.FIRST_COMPLETED)
+            ends: list[asyncio.Future[Any]] = [scoring, leaving, self.stopping]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             if not scoring.done():
                 raise _RefusalError(503, "The server is stopping. Ask again when it is back.")
             reward = scoring.result()
@@ -122,9 +125,6 @@ class _RewardApp:
         findings = [it.model_dump(mode="json", include=_FINDING_FIELDS) for it in reward.findings]
         told = reward.model_dump(mode="json", include={"reward", "verdict", "simulated"})
         return JSONResponse(told | {"findings": findings})
-
-
-_FINDING_FIELDS = {"kind", "severity", "location", "message", "quote"}
 
 
 def _token_in(request: Request) -> bytes:
