@@ -32,6 +32,7 @@ CREATE TABLE IF NOT EXISTS spent (problem TEXT PRIMARY KEY, spend TEXT);
 _POLL_SECONDS = 0.05
 _POLLS_PER_SWEEP = 20
 _read_grant = lru_cache(maxsize=1024)(lambda text: Grant.model_validate_json(text))
+_read_account = lru_cache(maxsize=1024)(lambda text: Account.model_validate_json(text))
 
 
 def file_identity(path: Path | None) -> int | None:
@@ -219,7 +220,7 @@ class SharedBroker:
         tickets = list(self._tickets.values())
         limited = any(ticket.claim.limits for ticket in tickets)
         totals = db.execute("SELECT problem, spend FROM spent") if limited else ()
-        for ticket in dispatch(tickets, {name: Account.model_validate_json(spend) for name, spend in totals}):
+        for ticket in dispatch(tickets, {name: _read_account(spend) for name, spend in totals}):
             assert ticket.grant is not None
             db.execute(
                 "UPDATE tickets SET granted = ?, expires_at = ? WHERE number = ?",

@@ -75,7 +75,7 @@ def proof_in(rollout: Rollout, statement: Statement, most_characters: int) -> st
 
 def _lean_file(answer: str, statement: str) -> str:
     """Lean is not swayed by style or by a verdict, and tactics do repeat."""
-    if any(not block.closed for block in fences(answer)):
+    if _in_open_fence(answer):
         raise GuardedError("cut_off", "The answer never closes its block of code.")
     try:
         return with_imports(statement, lean_in(answer))
@@ -83,8 +83,13 @@ def _lean_file(answer: str, statement: str) -> str:
         raise GuardedError("empty", "The response holds no Lean theorem.") from None
 
 
+def _in_open_fence(text: str) -> bool:
+    """A closing mark counts even if something shares its line."""
+    return any(not it.closed and it.content.strip() and "```" not in it.content for it in fences(text))
+
+
 def _unclosed(proof: str) -> str:
-    if any(not block.closed and block.content.strip() for block in fences(proof)):
+    if _in_open_fence(proof):
         return "a block of code"
     code, depth = masked(proof), Counter[str]()
     for mark, name in _ENVIRONMENT.findall(code):

@@ -76,6 +76,7 @@ class Scorer:
         self._scoring: dict[str, asyncio.Task[Reward]] = {}
         readings = len(judges) * self._settings.reward.samples
         self._room = asyncio.Semaphore(_room_for(self._settings.reward.at_once, readings))
+        self._starting = asyncio.Lock()
         self._room_in_lean = asyncio.Semaphore(self._settings.lean.processes)
 
     @property
@@ -145,6 +146,9 @@ class Scorer:
     async def _desk(self, problem: Problem) -> AsyncIterator[Desk]:
         """Waits while another process has the same rollout, whose readings are then in the journal."""
         run, desk = self._run, None
+        # One starts in each turn of the loop. Hundreds in one would hold it until connections time out.
+        async with self._starting:
+            await asyncio.sleep(0)
         async with AsyncExitStack() as stack:
             while desk is None:
                 if run.folder.problem_lock(problem.stem).holder() is None:

@@ -303,9 +303,10 @@ async def test_the_server_needs_its_token_and_never_answers_a_failure_with_a_rew
 
 
 @pytest.mark.slow
-async def test_the_command_holds_256_rollouts_at_once(tmp_path):
+@pytest.mark.parametrize("count", [48, pytest.param(256, marks=pytest.mark.optin)])
+async def test_the_command_holds_many_rollouts_at_once(tmp_path, count):
     """The judge answers none until all have reached it."""
-    together = asyncio.Barrier(256)
+    together = asyncio.Barrier(count)
 
     async def post(port, number):
         body = json.dumps({"prompt": f"{PROBLEM} ({number // 8})", "response": f"{PROOF} Take {number}."})
@@ -318,15 +319,16 @@ async def test_the_command_holds_256_rollouts_at_once(tmp_path):
     async with scripted(lambda _: reply(PASS, together.wait()), MODELS) as judge:
         env = {"QEDFLOW_BASE_URL": judge.url, "QEDFLOW_MODEL": "kind", "QEDFLOW_REWARD_TOKEN": "key"}
         env |= {"QEDFLOW_ENDPOINTS__DEFAULT__SLOTS": "256", "QEDFLOW_REWARD__SAMPLES": "1"}
+        env |= {"QEDFLOW_ENDPOINTS__DEFAULT__RENTED": "true"}
         with Command(tmp_path, "reward", "--port", 0, env=env) as command:
             found = await asyncio.to_thread(
                 wait_for, lambda: re.search(r":(\d+)/reward", command.output), "it"
             )
             async with asyncio.timeout(240):
-                assert await asyncio.gather(*(post(int(found[1]), n) for n in range(256))) == [1] * 256
+                assert await asyncio.gather(*(post(int(found[1]), n) for n in range(count))) == [1] * count
             command.press_ctrl_c()
             assert command.finish() == 0 and "key@" not in command.output
-    assert len(judge.seen()) == 256 and len(judge.seen("/v1/models")) < 9
+    assert len(judge.seen()) == count and len(judge.seen("/v1/models")) < 9
 
 
 @needs_lean
@@ -335,7 +337,7 @@ async def test_a_lean_problem_is_scored_by_lean_with_no_model(tmp_path):
     prompt = f"Complete this.\n```lean4\n{statement}```"
     async with open_scorer(Settings(), tmp_path / "r") as scorer:
         proofs = (statement.replace("sorry", "omega"), "theorem two : True := trivial\n")
-        scored = [await scorer.score(Rollout(prompt, f"```lean\n{proof}```")) for proof in proofs]
+        scored = [await scorer.score(Rollout(prompt, f"```lean\n{proof}```<approach>")) for proof in proofs]
         with pytest.raises(InputError, match="Correct the problem"):
             await scorer.score(Rollout("theorem two : Absent := sorry", proofs[0]))
     assert [(it.reward, it.verdict) for it in scored] == [(1, "no_errors"), (0, "has_errors")]
