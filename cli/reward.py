@@ -27,6 +27,7 @@ def reward(
 ) -> None:
     """Score a trainer's rollouts over HTTP. The harshest of several judges gives the reward."""
     import asyncio
+    import gc
     import secrets
     from urllib.parse import quote
 
@@ -80,6 +81,7 @@ def reward(
             await stopped.wait()
             checking.cancel()
 
+    gc.set_threshold(2_000, 5, 2)  # Finished calls leave cycles, which the usual setting keeps for long.
     with listen(port, host) as listener:
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         asyncio.run(serve())
