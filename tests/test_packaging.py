@@ -49,8 +49,9 @@ def test_every_requirement_has_a_pin_that_satisfies_it():
     for pin in map(Requirement, PINS):
         versions.setdefault(canonicalize_name(pin.name), []).extend(exact.version for exact in pin.specifier)
     project = PYPROJECT["project"]
-    # SGLang pins its own PyTorch, so it cannot share the pins of the other extras.
-    shared = {name: lines for name, lines in project["optional-dependencies"].items() if name != "sglang"}
+    # These pin their own PyTorch or transformers, so they cannot share the pins of the other extras.
+    apart = ("quantize", "sglang")
+    shared = {name: lines for name, lines in project["optional-dependencies"].items() if name not in apart}
     extras = [line for lines in shared.values() for line in lines]
     for required in map(Requirement, [*project["dependencies"], *extras]):
         pinned = versions.get(canonicalize_name(required.name))
