@@ -35,7 +35,7 @@ def quantize(
     ] = False,
     json: Json = False,
 ) -> None:
-    """Quantise a model's experts to W4A8 for Hopper GPUs, calibrated on your runs."""
+    """Quantise a model's experts to W4A8, for Hopper GPUs."""
     from qedflow.evals.dataset.writing import find_runs
     from qedflow.infra.quantizing.checkpoint import read_checkpoint
     from qedflow.infra.quantizing.job import PROFILE, check_out, quantize_model, stop_if_short

@@ -67,7 +67,7 @@ def quantize(source: Path, out: Path, tokenizer: Any, samples: Sequence[Sample] 
 
 def reply_states(folder: Path, samples: Sequence[Sample]) -> list[Any]:
     """What the head is given for each token of the replies. It is far smaller than the logits."""
-    advice = "Download the model again."
+    advice = "Download the model again, with one tensor for each projection of each expert."
     try:
         model, stored = _load(folder), set()
         for path in folder.glob("*.safetensors"):

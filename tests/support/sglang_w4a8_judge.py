@@ -40,7 +40,7 @@ def check_experts(config, prefix, original, saved):
     """Gives the largest relative error of an expert's weights, as the kernel would read them."""
     count = 1 + max(int(m[2]) for name in original if (m := EXPERT.match(name)) and m[1] == prefix)
     width, hidden = original[f"{prefix}.0.gate_proj.weight"].shape
-    layer = torch.nn.Module()
+    layer = type("FusedMoE", (torch.nn.Module,), {})()  # SGLang goes by the name of the class.
     scheme = config._get_moe_scheme_from_dict(config._get_moe_scheme_dict(layer, prefix))
     assert type(scheme).__name__ == "CompressedTensorsW4AFP8MoE", scheme
     assert (scheme.input_quant.type, scheme.input_quant.num_bits) == ("float", 8)
