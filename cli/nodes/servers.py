@@ -82,7 +82,7 @@ def logs(
 
 
 def tunnel(inventory: InventoryFile, node: NodeNames = None) -> None:
-    """Hold the tunnels open, and reconnect any that drops, until Ctrl-C."""
+    """Hold the tunnels open until Ctrl-C, reconnecting any that drops."""
     from qedflow.core.threads import in_parallel
     from qedflow.infra.nodes.inventory import load_inventory
     from qedflow.infra.nodes.ssh import hold_tunnel
