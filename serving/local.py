@@ -20,7 +20,7 @@ MODELS = ("Qwen/Qwen3-0.6B", "HuggingFaceTB/SmolLM2-360M-Instruct")
 
 # Repositories also hold ONNX exports and training logs, several times the size of the weights.
 _NEEDED_FILES = ("*.json", "*.safetensors", "*.txt", "*.jinja", "*.model")
-_NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1", "DO_NOT_TRACK": "1"}
+NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1", "DO_NOT_TRACK": "1"}
 _POLL_SECONDS = 0.25
 _START_SECONDS = 300
 _STOP_SECONDS = 5
@@ -55,7 +55,7 @@ def download(name: str) -> None:
     if Path(name).is_dir():
         return
     # The library reads these when it is imported.
-    os.environ.update(_NO_TELEMETRY)
+    os.environ.update(NO_TELEMETRY)
     from huggingface_hub import snapshot_download
 
     try:
@@ -98,7 +98,7 @@ def serve_model(name: str, log: Path) -> Iterator[LocalServer]:
         *(sys.executable, "-P", "-m", "transformers.cli.transformers", "serve", name),
         *("--host", "127.0.0.1", "--port", str(port), "--reasoning", "off"),
     ]
-    environment = {**os.environ, **_NO_TELEMETRY, "HF_HUB_OFFLINE": "1"}
+    environment = {**os.environ, **NO_TELEMETRY, "HF_HUB_OFFLINE": "1"}
     log.parent.mkdir(parents=True, exist_ok=True)
     # It stays in our process group, so a closed terminal or a kill of the group ends it too.
     with log.open("ab") as output:

@@ -174,6 +174,6 @@ def _draw(out: Path, model: str, caption: str, points: list["BenchPoint"]) -> No
     ]
     users, failed = [point.users for point in points], {point.users for point in points if point.failed}
     page = curves_page(
-        model, caption, users, curves, failed=failed, table=_table(points), notes=_notes(points)
+        f"Bench: {model}", caption, users, curves, failed=failed, table=_table(points), notes=_notes(points)
     )
     write_output(out, page.encode(errors="replace"))

@@ -15,6 +15,15 @@ from qedflow.prompts.library import Prompts
 
 _VERIFIERS = ("review", "referee")
 _BEST = Verdict.NO_ERRORS.score
+PLAIN_TURN: dict[str, object] = {
+    "siblings": None,
+    "outline": "",
+    "lemmas": (),
+    "notebook": {},
+    "mechanical": False,
+    "replan": False,
+}
+"""What the prompt ``solve`` is given for a turn that owes nothing to the rest of a search."""
 
 
 class ExampleKind(StrEnum):
@@ -36,6 +45,8 @@ class Example(NamedTuple):
     messages: Sequence[Message]
     human_input: bool = False
     """A person's help reached its problem, though its messages may not show that."""
+    findings: Sequence[Finding] = ()
+    """For a proof, those of its most pessimistic critique."""
 
 
 class ExampleExtractor:
@@ -52,9 +63,8 @@ class ExampleExtractor:
             if score is None:
                 continue
             name, count = draft.sha256, len(critiques)
-            yield Example(
-                ExampleKind.PROOFS, name, None, score, count, draft.author, self._writing(draft, None, ())
-            )
+            talk, found = self._writing(draft, None, ()), critiques[0].findings if critiques else ()
+            yield Example(ExampleKind.PROOFS, name, None, score, count, draft.author, talk, findings=found)
             if critiques and (worst := critiques[0]).verdict and (talk := self._conversation(worst.key)):
                 yield Example(
                     ExampleKind.CRITIQUES, name, None, worst.verdict.score, count, worst.model, talk
@@ -87,9 +97,7 @@ class ExampleExtractor:
 
     def _writing(self, draft: Draft, flawed: str | None, findings: Sequence[Finding]) -> list[Message]:
         """One turn that stands alone, whatever conversation the manuscript came from."""
-        plain: dict[str, object] = {"siblings": None, "outline": "", "lemmas": (), "notebook": {}}
-        plain |= {"mechanical": False, "replan": False}
-        task = self._prompts.render("solve", **self._shared, **plain, manuscript=flawed, findings=findings)
+        task = self._prompts.render("solve", **self._shared, **PLAIN_TURN, manuscript=flawed, findings=findings)
         prompt = [
             Message(role="system", content=self._prompts.render("worker", **self._shared)),
             Message(role="user", content=task),

@@ -50,6 +50,7 @@ class Summary(Frozen):
 class _JournalSource(NamedTuple):
     journal: Path
     problem: str
+    statement: str
     settings: Settings
     simulated: bool
 
@@ -87,7 +88,7 @@ def write_dataset(runs: Sequence[OutputFolder], out: Path, validation: float) ->
             problems[split] += [problem] if kept else []
             for example in kept:
                 name = f"{example.kind}.{split}.jsonl"
-                files[name].write(json.dumps(_row(example, problem, simulated)).encode() + b"\n")
+                files[name].write(json.dumps(_row(example, group[0])).encode() + b"\n")
                 rows[name] += 1
                 helped += example.human_input
     summary = Summary(
@@ -129,7 +130,9 @@ def _sources(
             side = split_of(opening.problem.latex, validation)
             # A statement from before a correction is nearly the same problem, and must not cross the split.
             if sides.setdefault(opening.problem.id, side) == side:
-                source = _JournalSource(path, opening.problem.id, settings, manifest.simulated)
+                source = _JournalSource(
+                    path, opening.problem.id, opening.problem.latex, settings, manifest.simulated
+                )
                 sources[" ".join(opening.problem.latex.split())].append(source)
     return sources
 
@@ -189,19 +192,21 @@ def _distinct(examples: Iterable[Example]) -> tuple[list[Example], int]:
     return list(filter(stands, kept.values())), repeats
 
 
-def _row(example: Example, problem: str, simulated: bool) -> dict[str, object]:
+def _row(example: Example, source: _JournalSource) -> dict[str, object]:
     plain = {"reasoning_field": "reasoning_content", "reasoning_items": ()}
     return {
         "messages": [
             encode_message(m.model_copy(update=plain), send_reasoning=True) for m in example.messages
         ],
-        "problem": problem,
+        "problem": source.problem,
+        "statement": source.statement,
         "sha256": example.proof,
         **({"parent_sha256": example.parent} if example.kind is ExampleKind.REPAIRS else {}),
         **({"reward": example.score / _BEST} if example.kind is ExampleKind.PROOFS else {}),
+        **({"findings": list(map(str, example.findings))} if example.kind is ExampleKind.PROOFS else {}),
         "verdict": _VERDICTS[example.score],
         "verifications": example.verifications,
         "model": example.model,
         "human_input": example.human_input,
-        "simulated": simulated,
+        "simulated": source.simulated,
     }

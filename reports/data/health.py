@@ -77,6 +77,7 @@ def _read(problem: ProblemView, draft: Draft) -> tuple[str, float]:
 
 
 SAME_ARGUMENT = 0.3
+LONGER = 1.5
 ENOUGH = 6
 """Fewer cases than this raise no warning."""
 _COLUMNS = 16
@@ -139,7 +140,7 @@ def _length(sample: Sample) -> Figure:
     series = [(draft.at, profile.words) for draft, profile in sample]
     early, late = map(median, _thirds(series))
     warning = ""
-    if len(series) >= ENOUGH and late >= 1.5 * early > 0:
+    if len(series) >= ENOUGH and late >= LONGER * early > 0:
         warning = (
             f"Proofs have grown {late / early:.1f} times as long. "
             "Repairs may be burying a gap, not closing it."
@@ -186,10 +187,10 @@ def _hand_waving(sample: Sample) -> Figure:
 
 def _distinct(profiles: Sequence[ArgumentSummary]) -> list[ArgumentSummary]:
     """Those that are unlike every one before them, so a chain of small repairs counts once."""
-    return [p for n, p in enumerate(profiles) if not any(_alike(p.sketch, q.sketch) for q in profiles[:n])]
+    return [p for n, p in enumerate(profiles) if not any(alike(p.sketch, q.sketch) for q in profiles[:n])]
 
 
-def _alike(a: frozenset[int], b: frozenset[int]) -> bool:
+def alike(a: frozenset[int], b: frozenset[int]) -> bool:
     # The first test follows from the second, and spares most pairs a sort.
     return len(a & b) >= SAME_ARGUMENT * len(a) and similarity(a, b) >= SAME_ARGUMENT
 

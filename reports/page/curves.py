@@ -1,4 +1,4 @@
-"""A bench's curves against the number of users, as one HTML page that needs nothing else."""
+"""Curves against a bench's users or a training's steps, as one HTML page that needs nothing else."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -39,6 +39,7 @@ def curves_page(
     users: Sequence[int],
     curves: Sequence[Curve],
     *,
+    unit: str = "users",
     failed: Collection[int] = (),
     table: Sequence[Sequence[str]] = (),
     notes: Sequence[str] = (),
@@ -53,6 +54,7 @@ def curves_page(
     return template.render(
         title=title,
         caption=caption,
+        unit=unit,
         plots=[_plot(curve, places) for curve in curves],
         labelled=labelled,
         failed=failed,
@@ -66,16 +68,17 @@ def curves_page(
 
 def _plot(curve: Curve, places: dict[int, float]) -> _CurvePlot:
     known = {count: value for count, value in zip(places, curve.values, strict=True) if value is not None}
-    highest = max(known.values(), default=0) or 1
-    power = 10.0 ** math.floor(math.log10(highest / 5))
-    step = next((size * power for size in (1, 2, 5) if 5 * size * power >= highest), 10 * power)
-    steps = math.ceil(highest / step)
+    lowest = min([0, *known.values()])
+    span = max([0, *known.values()]) - lowest or 1
+    power = 10.0 ** math.floor(math.log10(span / 5))
+    step = next((size * power for size in (1, 2, 5) if 5 * size * power >= span), 10 * power)
+    first, last = math.floor(lowest / step), math.ceil((lowest + span) / step)
 
     def height(value: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * value / (steps * step), 1)
+        return round(BOTTOM - (BOTTOM - TOP) * (value / step - first) / (last - first), 1)
 
     return _CurvePlot(
         curve.title,
         [_Dot(places[count], height(value), count, short_count(value)) for count, value in known.items()],
-        [(height(line * step), short_count(line * step)) for line in range(steps + 1)],
+        [(height(line * step), short_count(line * step)) for line in range(first, last + 1)],
     )
