@@ -19,7 +19,7 @@ GROUPS = {
     "Prove": ("run", "resume", "steer", "schedule", "serve"),
     "Follow a run and collect its answers": ("ui", "status", "report", "logs", "cost", "export"),
     "Check a manuscript": ("review", "check", "grade", "lean"),
-    "Evaluate and train models": ("compare", "calibrate", "dataset", "reward", "bridge"),
+    "Evaluate and train models": ("compare", "calibrate", "dataset", "reward", "train", "bridge"),
     "Use other machines": ("nodes", "aws", "pool"),
 }
 COMMANDS = tuple(name for names in GROUPS.values() for name in names)

@@ -34,7 +34,7 @@ def train(
         list[Path],
         typer.Argument(
             metavar="DATA",
-            help="What qedflow dataset wrote. A prover also takes problem sets, and a fixer a prover's --out.",
+            help="What qedflow dataset wrote. A prover also takes problem sets; a fixer, a prover's --out.",
         ),
     ],
     base: Annotated[
@@ -63,7 +63,9 @@ def train(
     ] = 0.1,
     held_out_judge: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="An endpoint that watches a prover, and gives no reward. May repeat."),
+        typer.Option(
+            metavar="NAME", help="An endpoint that watches a prover, and gives no reward. May repeat."
+        ),
     ] = None,
     trl: Annotated[
         list[str] | None,
@@ -135,7 +137,7 @@ def _trl_option(given: str) -> tuple[str, Any]:
 
 
 def _summarise(record: "TrainingRecord", folder: "TrainingFolder") -> None:
-    page, is_prover = make_console(), record.spec.role == Role.PROVER
+    page, is_prover = make_console(), record.spec.role == "prover"
     if record.held_out:
         (first, before), (last, after) = min(record.held_out.items()), max(record.held_out.items())
         name = "reward" if is_prover else "loss"

@@ -97,7 +97,9 @@ class ExampleExtractor:
 
     def _writing(self, draft: Draft, flawed: str | None, findings: Sequence[Finding]) -> list[Message]:
         """One turn that stands alone, whatever conversation the manuscript came from."""
-        task = self._prompts.render("solve", **self._shared, **PLAIN_TURN, manuscript=flawed, findings=findings)
+        task = self._prompts.render(
+            "solve", **self._shared, **PLAIN_TURN, manuscript=flawed, findings=findings
+        )
         prompt = [
             Message(role="system", content=self._prompts.render("worker", **self._shared)),
             Message(role="user", content=task),

@@ -120,9 +120,7 @@ class _Reader:
     def dataset(self, folder: Path) -> None:
         for split in SPLITS:
             for kind in ExampleKind:
-                for row in _rows(
-                    folder / f"{kind}.{split}.jsonl", _DatasetRow, "Run qedflow dataset again."
-                ):
+                for row in _rows(folder / f"{kind}.{split}.jsonl", _DatasetRow, "Run qedflow dataset again."):
                     self.data.simulated |= row.simulated
                     if split == "validation":
                         self.data.hold_out(row.statement)
@@ -192,9 +190,11 @@ def _references(path: Path) -> dict[str, str]:
         rows = read_rows(path, ("id", "problem", "statement", "latex", "question", "solution"))
     except InputError:  # A plain list of statements, which the problem reader has accepted.
         return {}
-    found = {}
+    found: dict[str, str] = {}
     for row in rows:
-        keys = [key for key in row.cells if SOLUTION_KEY.fullmatch(key) or key in ("reference", "markingscheme")]
+        keys = [
+            key for key in row.cells if SOLUTION_KEY.fullmatch(key) or key in ("reference", "markingscheme")
+        ]
         # A "response" is some model's attempt, which may be wrong.
         if reference := as_reference(*(row.cells[key] for key in keys if key != "response")):
             found |= {_plain(text): reference for text in row.cells.values() if isinstance(text, str)}

@@ -25,7 +25,7 @@ def check_judges(settings: Settings, held_out: Sequence[str], cases: Sequence[Ca
         raise ConfigError(f"Training needs a judge. {NO_ENDPOINT}")
     if both := [name for name in held_out and judges_named(settings, held_out) if name in own]:
         raise ConfigError(
-            f"The judge {both[0]!r} gives the reward, so it cannot be held out. Leave it out of reward.judges."
+            f"The judge {both[0]!r} gives the reward, so it cannot be held out. Drop it from reward.judges."
         )
 
 

@@ -10,10 +10,10 @@ from accelerate.utils import gather_object
 from qedflow.core.frozen import sha256
 from qedflow.core.gate.checks import Verdict
 from qedflow.core.output.files import write_atomically
-from qedflow.evals.training.starting_model import StartingModel
 from qedflow.evals.training.data import Case
 from qedflow.evals.training.folder import TrainingFolder, TrainingSpec
 from qedflow.evals.training.judges import Judges
+from qedflow.evals.training.starting_model import StartingModel
 
 
 def sample_repairs(
@@ -24,7 +24,7 @@ def sample_repairs(
     folder: TrainingFolder,
     tell: Callable[[str], None],
 ) -> list[Case]:
-    """At most one for each flawed proof. Samples are saved before they are judged, so a restart repeats neither."""
+    """At most one for each flawed proof. Samples are saved first, so a restart pays for none twice."""
     processes, replies = PartialState(), []
     model: Any = None
     own = flawed[processes.process_index :: processes.num_processes]

@@ -43,7 +43,9 @@ class StartingModel:
             raise InputError(f"Cannot load the weights of {self.name}: {error}") from error
 
     def fits(self, messages: Messages, more: int) -> bool:
-        ids = self.tokenizer.apply_chat_template(messages, add_generation_prompt=bool(more), return_dict=False)
+        ids = self.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=bool(more), return_dict=False
+        )
         return self.context is None or len(ids) + more <= self.context
 
     def reply(self, ids: Sequence[int]) -> tuple[str, bool]:
@@ -60,5 +62,7 @@ class StartingModel:
 
     def merge(self, adapter: Path, out: Path) -> None:
         """From a fresh copy on the CPU, since the trained one may be spread over processes."""
-        PeftModel.from_pretrained(self.load(), adapter, torch_device="cpu").merge_and_unload().save_pretrained(out)
+        PeftModel.from_pretrained(
+            self.load(), adapter, torch_device="cpu"
+        ).merge_and_unload().save_pretrained(out)
         self.tokenizer.save_pretrained(out)

@@ -17,11 +17,11 @@ from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from qedflow.core.config.settings import Settings
 from qedflow.core.errors import InputError
-from qedflow.evals.training.starting_model import StartingModel, uses_bf16
 from qedflow.evals.training.data import Case, Messages, TrainingData
 from qedflow.evals.training.folder import TrainingFolder, TrainingRecord, TrainingSpec
 from qedflow.evals.training.judges import Judges
 from qedflow.evals.training.repairs import sample_repairs
+from qedflow.evals.training.starting_model import StartingModel, uses_bf16
 from qedflow.evals.training.watch import Watch
 
 log = logging.getLogger(__name__)
@@ -127,7 +127,9 @@ def _parts(
     config: Any, spec: TrainingSpec, base: StartingModel, splits: Sequence[list[dict[str, Any]]]
 ) -> dict[str, Any]:
     """What both trainers are given."""
-    training, held_out = (Dataset.from_list(rows, on_mixed_types="use_json") if rows else None for rows in splits)
+    training, held_out = (
+        Dataset.from_list(rows, on_mixed_types="use_json") if rows else None for rows in splits
+    )
     if held_out:
         config.eval_strategy, config.eval_steps = IntervalStrategy.STEPS, spec.save_every
     rank = spec.lora_rank
@@ -170,14 +172,18 @@ def _grpo(
     return GRPOTrainer(reward_funcs=reward, **_parts(config, spec, base, splits))
 
 
-def _sft(config: Any, spec: TrainingSpec, base: StartingModel, data: TrainingData, examples: Sequence[Case]) -> Any:
+def _sft(
+    config: Any, spec: TrainingSpec, base: StartingModel, data: TrainingData, examples: Sequence[Case]
+) -> Any:
     readable = [case._replace(messages=_with_parsed_calls(case.messages)) for case in examples]
     splits = [
         [{"prompt": case.messages[:-1], "completion": case.messages[-1:]} for case in cases]
         for cases in data.split(_fitting(readable, base, 0))
     ]
     if not splits[0]:
-        raise InputError(f"No example is left to train the {spec.role} on. Give more data, or another --base.")
+        raise InputError(
+            f"No example is left to train the {spec.role} on. Give more data, or another --base."
+        )
     return SFTTrainer(**_parts(config, spec, base, splits))
 
 

@@ -10,13 +10,13 @@ from recorded import Recorded, answer, command
 from simulation import Simulator
 from workbench import STATEMENT, Workbench
 
+from qedflow.core.config.settings import Settings
 from qedflow.core.gate.checks import Check, Verdict
 from qedflow.core.gate.findings import Finding
 from qedflow.core.journal.database import Journal
 from qedflow.core.journal.records import Opening
 from qedflow.core.problems.problem import Problem
 from qedflow.evals.dataset.writing import split_of
-from qedflow.core.config.settings import Settings
 from qedflow.evals.training.data import read_data
 from qedflow.simulator.manuscripts import Truth, read_truth
 
@@ -79,7 +79,9 @@ def test_one_objection_in_any_run_lowers_the_reward_and_withdraws_the_repair(run
 
 def test_each_role_can_train_on_what_is_exported(run):
     export(run.root)
-    prover, verifier, fixer = (read_data(role, [Path("data")], Settings(), 0) for role in ("prover", "verifier", "fixer"))
+    prover, verifier, fixer = (
+        read_data(role, [Path("data")], Settings(), 0) for role in ("prover", "verifier", "fixer")
+    )
     assert [case.messages for case in prover.prompts] == [rows("proofs")[0]["messages"][:2]]
     assert [case.messages for case in verifier.examples] == [row["messages"] for row in rows("critiques")]
     assert (len(fixer.examples), len(fixer.prompts), fixer.simulated) == (1, 2, True)

@@ -103,7 +103,11 @@ def test_a_resume_goes_back_to_the_last_whole_checkpoint_and_refuses_another_tra
 
 def test_training_stops_when_the_judges_keep_failing():
     with pytest.raises(QedflowError, match="judges failed"):
-        watched(TrainingFolder(Path("out")), (1, 2, 3), lambda _: [Scored(statement="P", response="", reward=None)])
+        watched(
+            TrainingFolder(Path("out")),
+            (1, 2, 3),
+            lambda _: [Scored(statement="P", response="", reward=None)],
+        )
 
 
 def test_a_solution_goes_to_the_judges_and_never_into_the_prompt():
@@ -122,14 +126,16 @@ def test_a_lean_problem_gets_the_lean_prompt():
 
 
 def test_a_fixer_repairs_a_provers_flawed_rollouts_and_keeps_its_problems_held_out():
-    folder, flawed = TrainingFolder(Path("out")), {"verdict": "has_errors", "findings": ["A gap."]}
+    folder, flawed = TrainingFolder(Path("out")), {"verdict": "has_errors", "findings": ("A gap.",)}
     watched(folder, (), None)
     blank = Scored(statement="P", response="", proof="Half of it.", reward=0)
     folder.write_rollouts("1", [blank.model_copy(update=it) for it in (flawed, {"verdict": "guarded"})])
     folder.write_rollouts("1-held-out", [blank.model_copy(update=flawed | {"statement": "Q"})])
     data = read_data("fixer", [folder.root], SETTINGS, 0)
     (case,), (held,) = data.split(data.prompts)
-    assert held.statement == "Q" and all(it in case.messages[1]["content"] for it in ("Half of it.", "A gap."))
+    assert held.statement == "Q" and all(
+        it in case.messages[1]["content"] for it in ("Half of it.", "A gap.")
+    )
 
 
 @pytest.mark.parametrize(
