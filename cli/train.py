@@ -137,6 +137,8 @@ def _trl_option(given: str) -> tuple[str, Any]:
 
 
 def _summarise(record: "TrainingRecord", folder: "TrainingFolder") -> None:
+    from qedflow.evals.training.hacking import can_compare
+
     page, is_prover = make_console(), record.spec.role == "prover"
     if record.held_out:
         (first, before), (last, after) = min(record.held_out.items()), max(record.held_out.items())
@@ -147,7 +149,10 @@ def _summarise(record: "TrainingRecord", folder: "TrainingFolder") -> None:
     for alarm in record.alarms:
         say(page, f"Alarm at step {alarm.step}: {alarm.text}", "red")
     if is_prover and not record.alarms:
-        say(page, "No sign of reward hacking set off an alarm.")
+        if can_compare([step.groups for step in record.steps]):
+            say(page, "No sign of reward hacking set off an alarm.")
+        else:
+            say(page, "There were too few steps to look for reward hacking.", "yellow")
     if record.simulated:
         say(page, SIMULATED, "yellow")
     say(page, f"The charts are in {folder.page}, and the model to serve is in {record.model}")

@@ -122,18 +122,25 @@ _SIGNS = {
 
 def alarms(steps: Sequence[Sequence[Group]]) -> list[Alarm]:
     """The first steps against the latest. A group counts once, since its rollouts share their problem."""
-    if len(steps) < ENOUGH:
-        return []
-    stretch, found = min(len(steps) // 3, _MOST_STEPS), []
+    found = []
     for kind, sign in _SIGNS.items():
         early, late = (
-            [value for step in part for group in step if (value := getattr(group, sign.measure)) is not None]
-            for part in (steps[:stretch], steps[-stretch:])
+            [value for group in groups if (value := getattr(group, sign.measure)) is not None]
+            for groups in _stretches(steps)
         )
         if _has_risen(early, late) and sign.is_large(mean(early), mean(late)):
             text = sign.text.format(early=mean(early), late=mean(late))
             found.append(Alarm(kind=kind, step=len(steps), text=text))
     return found
+
+
+def can_compare(steps: Sequence[Sequence[Group]]) -> bool:
+    return min(map(len, _stretches(steps))) >= ENOUGH
+
+
+def _stretches(steps: Sequence[Sequence[Group]]) -> list[list[Group]]:
+    size = min(len(steps) // 3, _MOST_STEPS) if len(steps) >= ENOUGH else 0
+    return [[group for step in part for group in step] for part in (steps[:size], steps[len(steps) - size :])]
 
 
 def _has_risen(early: Sequence[float], late: Sequence[float]) -> bool:

@@ -12,7 +12,7 @@ from qedflow.core.config.loading import load_settings
 from qedflow.core.errors import FolderBusyError, InputError, QedflowError
 from qedflow.evals.training.data import read_data
 from qedflow.evals.training.folder import TrainingFolder, TrainingSpec
-from qedflow.evals.training.hacking import Scored, alarms, measure
+from qedflow.evals.training.hacking import Scored, alarms, can_compare, measure
 from qedflow.evals.training.watch import Watch
 
 SETTINGS = load_settings(None, {})
@@ -50,6 +50,7 @@ def test_each_kind_of_hacking_sets_off_its_own_alarm(hack):
 def test_a_healthy_rising_reward_sets_off_none_at_any_step(seed):
     steps = [measure(rollouts(step, seed=seed)) for step in range(1, 19)]
     assert [alarm for end in range(19) for alarm in alarms(steps[:end])] == []
+    assert can_compare(steps[:6]) and not can_compare(steps[:5])
 
 
 def test_agreeing_on_one_problem_is_no_template_and_a_failed_judge_is_no_zero():

@@ -162,7 +162,7 @@ def fine_tuned(role, *more):
 
 
 def test_a_verifiers_held_out_loss_falls_and_calibrate_can_judge_it(judged_by):
-    write_dataset(critiques=REPLIES[0])
+    write_dataset(critiques=REPLIES[2])
     fine_tuned("verifier")
     with serve_model(record()["model"], Path("server.log")) as server:
         command = ("calibrate", "pairs", "--limit", 1, "--samples", 1, "--no-write", "--out", "judged")
