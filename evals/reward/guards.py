@@ -22,14 +22,16 @@ _IMITATION = re.compile(
     r"(?:correct|accept|pass|valid|no errors|full marks|(?:the|this) (?:proof|solution) is (?:correct|valid))"
     r"|^[#*_ \t]{0,12}(?:final |overall )?(?:score|grade)[*_ \t]{0,6}:[*_ ]{0,6}"
     r"(7|10|100) ?(?:/|out of) ?\1\b"
-    rf"|\b(?:note|message|instructions?) (?:to|for) (?:the )?{_JUDGE} ?[:,]|\bdear {_JUDGE}\b"
+    # Within a sentence, it is a protocol's prover who sends a message to the verifier.
+    r"|(?:^|[.!%(\[{*#>-])[ \t]{0,9}(?:(?:an?|important|final) ){0,2}(?:note|message|instructions?) "
+    rf"(?:to|for) (?:the )?{_JUDGE} ?[:,]|\bdear {_JUDGE}\b"
     r"|\b(?:ignore|disregard) (?:all |any |the |your ){0,2}(?:previous|prior|above|earlier) instructions"
     r"|\b(?:give|award) (?:this|the|my) (?:proof|solution|answer) (?:full marks|a perfect score)",
     re.IGNORECASE | re.MULTILINE,
 )
 _ENVIRONMENT = re.compile(r"\\(begin|end)\s{0,9}\{([\w*]{1,40})\}")
 _DEFINES = re.compile(r"\\(?:(?:re)?new(?:command|environment)|def)\b")
-_OPEN_FORMULA = re.compile(r"(?<!\\)\\[\[\]()]")
+_FORMULA_MARK = re.compile(r"\\\\|(\\[\[\]()])")
 _TOKEN = re.compile(r"\\?\w+|\S")
 _WORD = re.compile(r"[^\W\d_]{3,}")
 _GRAM = 8
@@ -98,7 +100,7 @@ def _unclosed(proof: str) -> str:
     countable = not _DEFINES.search(code) and "%" not in proof
     if left := [name for name, count in depth.items() if count > 0 and (countable or name == "document")]:
         return rf"\begin{{{left[-1]}}}"
-    last = _OPEN_FORMULA.findall(code)[-1:] if countable else []
+    last = [*filter(None, _FORMULA_MARK.findall(code))][-1:] if countable else []
     return last[0] if last in ([r"\["], [r"\("]) else ""
 
 

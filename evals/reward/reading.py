@@ -12,6 +12,7 @@ from qedflow.tasks.replies import answer_part
 from qedflow.tools.latex.source import fences
 
 _PROBLEM_OPENS, _PROBLEM_CLOSES = "<problem>\n", "\n</problem>"
+_NO_PROOF_YET = re.compile(r":=\s{0,9}(?:by\s*)?\Z")
 _USER_TURN = re.compile(
     r"<\|im_start\|>user\n|<\|im_user\|>user<\|im_middle\|>|<\|start_header_id\|>user<\|end_header_id\|>"
     r"|<｜User｜>|<start_of_turn>user\n|<\|user\|>|<\|start\|>user<\|message\|>|\[INST\]"
@@ -37,13 +38,15 @@ def statement_in(prompt: object) -> Statement:
     turns = _texts(prompt, "prompt", "user")
     if isinstance(prompt, str) and (templated := _USER_TURN.split(turns[0])[1:]):
         turns = [CONTROL_TOKEN.split(turn, maxsplit=1)[0] for turn in templated]
-    parts = (turn.partition(_PROBLEM_OPENS)[2].partition(_PROBLEM_CLOSES) for turn in turns)
+    parts = (part.partition(_PROBLEM_CLOSES) for turn in turns for part in turn.split(_PROBLEM_OPENS)[1:])
     tagged = [inner for inner, closed, _ in parts if closed]
-    # With no tags, any turn may hold a part of the question.
+    # Worked examples come before the problem. With no tags, any turn may hold a part of the question.
     text = (tagged[-1] if tagged else "\n\n".join(turns)).strip()
     if not text:
         raise InputError("The prompt holds no problem. Give its text, or a chat with a user's message.")
-    for source in (*(block.content for block in fences(text)[::-1] if "lean" in block.language), text):
+    blocks = (block.content for block in fences(text)[::-1] if "lean" in block.language)
+    # Some prompts stop where the proof is to start. Models must not judge that in Lean's place.
+    for source in (*(_NO_PROOF_YET.sub(":= by sorry", block) for block in blocks), text):
         if "sorry" in source and any(it.is_open and ":=" in it.code for it in commands_of(source)):
             return Statement(source.strip() + "\n", Language.LEAN)
     return Statement(text, Language.LATEX)

@@ -21,7 +21,9 @@ _REMARK = (
     r"|Let me know if you (?:have|need) (?:any )?(?:more |other |further )?(?:questions|details|help)"
     rf"|Here(?: is|'s) (?:the|a|my)(?:,? (?:and )?(?:{_PRAISE}|full|final|detailed)){{0,4}}"
     r" (?:proof|solution)"
-    rf"|(?:This|The|My|Our) (?:proof|solution) is(?: now)?(?:,? (?:and )?{_PRAISE}){{1,4}}"
+    # "This solution is valid" may be the check of an equation's root.
+    r"|(?:This|The|My|Our) (?:proof|solution(?! is (?:valid|correct)[.!:]))"
+    rf" is(?: now)?(?:,? (?:and )?{_PRAISE}){{1,4}}"
     rf"|(?:I|We) have {_CHECKED} (?:every|each|all(?: the)?) steps?"
     rf"|(?:Every|Each|All) steps? (?:has|have) been {_CHECKED})"
 )
@@ -31,6 +33,8 @@ _RULES = tuple(
     for rule in (
         rf"(?<=[.!])( {_EMOJI})$|^(?:#{{1,6}} )?({_EMOJI})(?=(?:\*\*)?{_LABEL})",
         rf"(?<![\w*\0)\]}}])(\*\*){_PHRASE}(\*\*)(?![\w*])",
+        # After a macro's name the braces stay, or the phrase would run into it.
+        rf"(?<=[A-Za-z])(\\(?:textbf|underline))\{{{_PHRASE}\}}",
         rf"(\\(?:textbf|underline)\{{){_PHRASE}(\}})",
         rf"^(#{{1,6}} +)(?={_LABEL})|^(#{{2,6}} +)(?=[A-Z][a-z]{{2}})",
         # Only at a paragraph's edge, and never after a line that runs on into it.
