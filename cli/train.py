@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 from contextlib import redirect_stdout
 from enum import StrEnum
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from qedflow.evals.training.folder import TrainingFolder, TrainingRecord
 
 _LIBRARIES = ("accelerate", "datasets", "peft", "torch", "transformers", "trl")
+_SECRET = re.compile(
+    r"(?:\w*(?:hub|auth|access|api|hf)_)?token|\w*(?:api_key|password|secret)", re.IGNORECASE
+)
 
 
 class Role(StrEnum):
@@ -88,6 +92,11 @@ def train(
     if held_out_judge and role is not Role.PROVER:
         raise InputError(f"A held-out judge watches a prover's reward. Leave it out for a {role}.")
     options = dict(map(_trl_option, trl or ()))
+    if secret := _secret_in(options):
+        raise InputError(
+            f"--trl cannot take {secret}, since options are saved in training.json and in checkpoints. "
+            "Put it in the environment: Hugging Face reads HF_TOKEN."
+        )
     settings = load_settings(find_config(config, os.environ), os.environ, overrides(referees=referee))
     data = read_data(role, sources, settings, validation)
     check_judges(settings, held_out_judge or (), data.prompts)
@@ -134,6 +143,14 @@ def _trl_option(given: str) -> tuple[str, Any]:
         return key.strip(), loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
     except ValueError:
         return key.strip(), value
+
+
+def _secret_in(options: object) -> str | None:
+    """The first key, at any depth, that holds a credential."""
+    for key, value in options.items() if isinstance(options, dict) else ():
+        if found := key if _SECRET.fullmatch(key) and isinstance(value, str | int) else _secret_in(value):
+            return str(found)
+    return None
 
 
 def _summarise(record: "TrainingRecord", folder: "TrainingFolder") -> None:

@@ -34,6 +34,13 @@ def missing_column(rows: Sequence[TableRow]) -> str | None:
     return next((name for name, columns in needed.items() if present.isdisjoint(columns)), None)
 
 
+def holds_attempts(rows: Sequence[TableRow]) -> bool:
+    """Whether its proofs come with grades or a model's name, so that some may be wrong."""
+    present = {column for row in rows for column in row.cells}
+    marks = (*_LABEL, *_VOTES, *_SCORE, "grading", "model", "modelid", "isadversarial")
+    return not present.isdisjoint(_PROOF) and not present.isdisjoint(marks)
+
+
 def read_table(name: str, rows: Sequence[TableRow]) -> LabelledData:
     first_with: dict[str, LabelledProof] = {}
     proofs = [_proof(row) for row in rows]

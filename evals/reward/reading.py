@@ -17,7 +17,18 @@ _USER_TURN = re.compile(
     r"<\|im_start\|>user\n|<\|im_user\|>user<\|im_middle\|>|<\|start_header_id\|>user<\|end_header_id\|>"
     r"|<｜User｜>|<start_of_turn>user\n|<\|user\|>|<\|start\|>user<\|message\|>|\[INST\]"
 )
-CONTROL_TOKEN = re.compile(r"<\|[a-z_]{3,40}\|>|<｜[\w▁]{3,40}｜>|<end_of_turn>|\[/INST\]")
+_SYSTEM_TURN = re.compile(
+    r"<\|im_start\|>(?:system|developer)\n|<\|im_system\|>system<\|im_middle\|>|<\|system\|>"
+    r"|<\|start_header_id\|>system<\|end_header_id\|>|<\|start\|>(?:system|developer)<\|message\|>"
+    r"|<｜begin▁of▁sentence｜>|\[SYSTEM_PROMPT\]"
+)
+# By the words that chat templates use, since <|psi|> is mathematics.
+CONTROL_TOKEN = re.compile(
+    r"<\|(?:[a-z_]{0,30}_)?(?:im|fim|start|begin|end|endof[a-z]{1,9}|startof[a-z]{1,9}|eo[dmst]|bos|pad|sep"
+    r"|open|close|system|developer|user|assistant|tool|call|return|channel|message|constrain|observation"
+    r"|think|turn|header|python|reserved)(?:_[a-z_]{1,30})?\|>"
+    r"|<｜[\w▁]{3,40}｜>|<end_of_turn>|\[/INST\]|\[/SYSTEM_PROMPT\]"
+)
 _ENDING = re.compile(rf"(?:{CONTROL_TOKEN.pattern}|</s>|<eos>|<pad>|\[EOS\])\Z")
 _OTHER_SPELLINGS = {
     "◁think▷": "<think>",
@@ -35,21 +46,46 @@ class Statement(NamedTuple):
 
 def statement_in(prompt: object) -> Statement:
     """Raises ``InputError`` if the prompt has none."""
-    turns = _texts(prompt, "prompt", "user")
-    if isinstance(prompt, str) and (templated := _USER_TURN.split(turns[0])[1:]):
-        turns = [CONTROL_TOKEN.split(turn, maxsplit=1)[0] for turn in templated]
+    system, turns = _turns(prompt)
     parts = (part.partition(_PROBLEM_CLOSES) for turn in turns for part in turn.split(_PROBLEM_OPENS)[1:])
     tagged = [inner for inner, closed, _ in parts if closed]
     # Worked examples come before the problem. With no tags, any turn may hold a part of the question.
     text = (tagged[-1] if tagged else "\n\n".join(turns)).strip()
+    if lean := _open_theorem(text):
+        return Statement(lean, Language.LEAN)
+    if system and not tagged:
+        if _open_theorem(system):  # It may be the problem, or only an example.
+            raise InputError(
+                "The prompt has a Lean theorem only in its system message. Put it in the user's."
+            )
+        text = f"{system}\n\n{text}".strip()
     if not text:
         raise InputError("The prompt holds no problem. Give its text, or a chat with a user's message.")
+    return Statement(text, Language.LATEX)
+
+
+def _turns(prompt: object) -> tuple[str, list[str]]:
+    """The text of the system messages, and each of the user's."""
+    turns = _texts(prompt, "prompt", "user")
+    if not isinstance(prompt, str):
+        system = [*_texts(prompt, "prompt", "system"), *_texts(prompt, "prompt", "developer")]
+    elif _USER_TURN.search(turns[0]):
+        system, turns = (
+            [CONTROL_TOKEN.split(_USER_TURN.split(it)[0])[0] for it in mark.split(turns[0])[1:]]
+            for mark in (_SYSTEM_TURN, _USER_TURN)
+        )
+    else:
+        system = []
+    return "\n\n".join(system).strip(), turns
+
+
+def _open_theorem(text: str) -> str | None:
     blocks = (block.content for block in fences(text)[::-1] if "lean" in block.language)
     # Some prompts stop where the proof is to start. Models must not judge that in Lean's place.
     for source in (*(_NO_PROOF_YET.sub(":= by sorry", block) for block in blocks), text):
         if "sorry" in source and any(it.is_open and ":=" in it.code for it in commands_of(source)):
-            return Statement(source.strip() + "\n", Language.LEAN)
-    return Statement(text, Language.LATEX)
+            return source.strip() + "\n"
+    return None
 
 
 def answer_in(rollout: Rollout) -> str | None:

@@ -1,6 +1,7 @@
 """What a training reads: problem sets, what ``qedflow dataset`` wrote, and a prover's scored rollouts."""
 
 import json
+import re
 from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -21,8 +22,10 @@ from qedflow.core.problems.reader import read_problems
 from qedflow.evals.dataset.examples import PLAIN_TURN, ExampleKind
 from qedflow.evals.dataset.writing import SPLITS, split_of
 from qedflow.evals.labelled.rows import SUFFIXES, read_rows
+from qedflow.evals.labelled.table import holds_attempts
 from qedflow.evals.reward.reading import statement_in
 from qedflow.evals.reward.rollouts import as_reference
+from qedflow.evals.reward.style import without_style
 from qedflow.evals.training.folder import TrainingFolder
 from qedflow.evals.training.hacking import Scored
 from qedflow.prompts.library import Prompts
@@ -32,6 +35,10 @@ Messages = list[dict[str, Any]]
 Row = TypeVar("Row", bound=Frozen)
 
 _FLAWED = (Verdict.MINOR_GAPS, Verdict.HAS_ERRORS, Verdict.FUNDAMENTALLY_WRONG)
+_NAMED_REFERENCE = re.compile(
+    r"reference|markingscheme|rubrics?|grading(?:scheme|guidelines)"
+    r"|(?:reference|gold|groundtruth|human)(?:solution|answer|proof)s?"
+)
 _KINDS = {"verifier": ExampleKind.CRITIQUES, "fixer": ExampleKind.REPAIRS}
 
 
@@ -42,6 +49,13 @@ class Case(NamedTuple):
     messages: Messages
     """A prompt. In an example, the reply to learn follows it."""
     reference: str = ""
+    flawed: str = ""
+    """The proof that a fixer's prompt asks to repair."""
+
+    def is_repaired_by(self, scored: Scored) -> bool:
+        """A judge may pass the very proof that another rejected, which repairs nothing."""
+        before, after = (without_style(extract(it)).split() for it in (self.flawed, scored.proof))
+        return scored.verdict == Verdict.NO_ERRORS and before != after
 
 
 @dataclass
@@ -65,7 +79,11 @@ class TrainingData:
         return [case for case, out in pairs if not out], [case for case, out in pairs if out]
 
     def digest(self) -> str:
-        return sha256(json.dumps([self.prompts, self.examples, sorted(self.held_out)]))
+        prompts, examples = (
+            [(it.statement, it.messages, it.reference) for it in cases]
+            for cases in (self.prompts, self.examples)
+        )
+        return sha256(json.dumps([prompts, examples, sorted(self.held_out)]))
 
 
 class _DatasetRow(Frozen):
@@ -107,7 +125,7 @@ class _Reader:
         self._role, self._settings, self._prompts = role, settings, Prompts(settings.run.prompts)
 
     def problems(self, path: Path, validation: float) -> None:
-        found, references = read_problems(path, self._settings.input), _references(path)
+        found, references = read_problems(path, self._settings.input), _references(path, self.data.warnings)
         self.data.warnings += found.warnings
         for problem in found.problems:
             if problem.figures:
@@ -160,7 +178,7 @@ class _Reader:
             {"role": role, "content": self._prompts.render(lean + name, **values)}
             for role, name in (("system", "worker"), ("user", "solve"))
         ]
-        self.data.prompts.append(Case(statement, messages, reference))
+        self.data.prompts.append(Case(statement, messages, reference, flawed or ""))
 
 
 def _plain(statement: str) -> str:
@@ -182,7 +200,7 @@ def _rows(path: Path, kind: type[Row], advice: str) -> Iterator[Row]:
         raise InputError(f"{path} cannot be read: {error.strerror}. {advice}") from None
 
 
-def _references(path: Path) -> dict[str, str]:
+def _references(path: Path, warnings: list[str]) -> dict[str, str]:
     """The solution or marking scheme in each row of a table, under each text that may be its statement."""
     if not path.is_file() or path.suffix.lower() not in SUFFIXES:
         return {}
@@ -191,9 +209,16 @@ def _references(path: Path) -> dict[str, str]:
     except InputError:  # A plain list of statements, which the problem reader has accepted.
         return {}
     found: dict[str, str] = {}
+    if attempts := holds_attempts(rows):
+        warnings.append(
+            f"{path} has labels or models' names, so its solutions may be wrong and the judges do not see "
+            "them. Put those known to be right in a column named reference."
+        )
     for row in rows:
         keys = [
-            key for key in row.cells if SOLUTION_KEY.fullmatch(key) or key in ("reference", "markingscheme")
+            key
+            for key in row.cells
+            if _NAMED_REFERENCE.fullmatch(key) or (SOLUTION_KEY.fullmatch(key) and not attempts)
         ]
         # A "response" is some model's attempt, which may be wrong.
         if reference := as_reference(*(row.cells[key] for key in keys if key != "response")):

@@ -91,9 +91,11 @@ class TrainingFolder:
     def claimed(self, spec: TrainingSpec) -> Iterator[None]:
         """TRL deletes old checkpoints, so the folder must be new, or this training's own."""
         lock = FileLock(self.root / "training.lock", timeout=0)
+        if Path(spec.base).is_absolute() and Path(spec.base).is_relative_to(self.root.resolve()):
+            raise InputError(f"--base is inside {self.root}, where training writes. Give a new --out.")
         with writing_to(self.root):
             make_folder(self.root)
-            if not self.record.exists() and any("training." not in it.name for it in self.root.iterdir()):
+            if not self.record.exists() and not all(map(_is_left_by_a_claim, self.root.iterdir())):
                 raise InputError(f"{self.root} holds other files. Give --out a new folder.")
             try:
                 lock.acquire()
@@ -104,9 +106,13 @@ class TrainingFolder:
                 self.write(TrainingRecord(spec=spec))
             earlier = self.read().spec
             changed = [name for key, name in _FIXED.items() if getattr(earlier, key) != getattr(spec, key)]
-            if changed and self.last_checkpoint():
+            if changed and (self.last_checkpoint() or self.model.exists() or any(self.rollouts.glob("*"))):
                 raise InputError(
                     f"{self.root} was trained with another {changed[0]}. Restore that, or give a new --out."
+                )
+            if self.model.exists() and not self.last_checkpoint():
+                raise InputError(
+                    f"{self.root} holds a finished model, and no checkpoint to go on from. Give a new --out."
                 )
             yield
         finally:
@@ -125,6 +131,12 @@ class TrainingFolder:
         lines = "".join(f"{rollout.model_dump_json()}\n" for rollout in rollouts)
         write_atomically(self.rollouts / f"{name}.jsonl", lines.encode(), durable=False)
 
+    def drop_rollouts_from(self, step: int) -> None:
+        for path in self.rollouts.glob("*.jsonl"):
+            number = path.stem.removesuffix("-held-out")
+            if number.isdecimal() and int(number) >= step:
+                path.unlink()
+
     def last_checkpoint(self) -> tuple[int, Path] | None:
         """The trainer's state is written last, so a checkpoint that a kill cut short has none."""
         whole = []
@@ -141,3 +153,8 @@ class TrainingFolder:
         yield partial
         shutil.rmtree(self.model, ignore_errors=True)
         partial.rename(self.model)
+
+
+def _is_left_by_a_claim(path: Path) -> bool:
+    """The lock, or the first record's temporary file after a kill."""
+    return path.name == "training.lock" or path.name.startswith(".training.json")

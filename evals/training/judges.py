@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from typing import Self
 
+from qedflow.core.config.providers import PROVIDERS
 from qedflow.core.config.settings import NO_ENDPOINT, Settings
 from qedflow.core.errors import ConfigError
 from qedflow.core.problems.problem import Language
@@ -27,6 +28,19 @@ def check_judges(settings: Settings, held_out: Sequence[str], cases: Sequence[Ca
         raise ConfigError(
             f"The judge {both[0]!r} gives the reward, so it cannot be held out. Drop it from reward.judges."
         )
+    rewarding = {_model_name(settings.endpoints[name].model): name for name in own}
+    for name in held_out:
+        if same := rewarding.get(_model_name(settings.endpoints[name].model)):
+            raise ConfigError(
+                f"The judge {name!r} is the same model as {same!r}, which gives the reward, "
+                "so it cannot be held out. Give --held-out-judge another model."
+            )
+
+
+def _model_name(model: str) -> str:
+    """Without the provider or the organisation, which differ between hosts of one model."""
+    provider, _, rest = model.partition(":")
+    return (rest if rest and provider in PROVIDERS else model).rstrip("/").rpartition("/")[2].lower()
 
 
 class Judges:

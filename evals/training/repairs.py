@@ -8,7 +8,6 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 
 from qedflow.core.frozen import sha256
-from qedflow.core.gate.checks import Verdict
 from qedflow.core.output.files import write_atomically
 from qedflow.evals.training.data import Case
 from qedflow.evals.training.folder import TrainingFolder, TrainingSpec
@@ -40,7 +39,7 @@ def sample_repairs(
     kept: dict[str, Case] = {}
     scores = judges.score(replies)
     for (case, text, _), scored in zip(replies, scores, strict=True):
-        if scored.verdict == Verdict.NO_ERRORS:
+        if case.is_repaired_by(scored):
             example = case._replace(messages=[*case.messages, {"role": "assistant", "content": text}])
             kept.setdefault(json.dumps(case.messages), example)
     repairs: list[Case] = gather_object(list(kept.values()))

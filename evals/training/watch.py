@@ -46,9 +46,10 @@ class Watch:
         if start:
             tell(f"Resuming from the checkpoint of step {start}.")
         # The steps after the checkpoint are taken again, so what they showed no longer holds.
+        folder.drop_rollouts_from(start + 1 if start else 0)
         self._update(
             spec=spec,
-            simulated=simulated,
+            simulated=simulated or (bool(start) and self.record.simulated),
             resumed_from=start or None,
             steps=tuple(it for it in self.record.steps if it.step <= start),
             held_out={step: it for step, it in self.record.held_out.items() if start and step <= start},

@@ -122,7 +122,7 @@ async def test_every_form_of_prompt_and_reasoning_shows_the_judge_the_same_text(
     values = {"manuscript": None, "lemmas": (), "notebook": {}, "replan": False}
     rendered, system = Prompts().render("solve", problem=PROBLEM, **values), "Be brief."
     chat = [{"role": "system", "content": system}, {"role": "user", "content": rendered}]
-    templated = f"<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\n{PROBLEM}<|im_end|>\n"
+    templated = f"<|im_start|>user\n{PROBLEM}<|im_end|>\n"
     rollouts = [
         Rollout(PROBLEM, f"<think>SECRET</think>\n{PROOF}"),
         Rollout(
@@ -146,6 +146,17 @@ async def test_every_form_of_prompt_and_reasoning_shows_the_judge_the_same_text(
                 await scorer.score(Rollout(prompt, PROOF))
     (text,) = shown(judge)
     assert text.startswith(f"<problem>\n{PROBLEM}\n</problem>\n\n<manuscript>\n{PROOF}\n</manuscript>")
+
+
+def test_a_problem_in_a_system_message_is_shown_or_refused():
+    def chat(system):
+        return [{"role": "system", "content": system}, {"role": "user", "content": "Bound <|psi|> too."}]
+
+    templated = "".join(f"<|im_start|>{it['role']}\n{it['content']}<|im_end|>\n" for it in chat(PROBLEM))
+    for prompt in (chat(PROBLEM), templated):
+        assert statement_in(prompt).text == f"{PROBLEM}\n\nBound <|psi|> too."
+    with pytest.raises(InputError, match="only in its system message"):
+        statement_in(chat("```lean\ntheorem a : 1 = 1 := by sorry\n```"))
 
 
 def test_the_problem_is_not_a_worked_example_before_it():
@@ -206,6 +217,7 @@ async def test_a_guard_gives_zero_by_name_and_asks_no_judge(tmp_path):
 
 
 MATHEMATICS = [
+    "The mean $<|psi|>$ is at most <|phi_n|>",
     "Exactly 50% of the $n$ are even, and x**2 + y**2 = 2**k.",
     "Let **R** be a ring, **Set** the category, and \\textbf{v} a vector, as $\\textbf{key step}$ has it.",
     "Put in $x = 2$. This solution is valid.\n\nThe solution is correct. So $2$ is the only root.",

@@ -102,6 +102,38 @@ def test_a_resume_goes_back_to_the_last_whole_checkpoint_and_refuses_another_tra
         TrainingFolder(Path("mine")).claimed(SPEC).__enter__()
 
 
+def test_a_finished_model_and_a_users_page_are_never_replaced():
+    folder = TrainingFolder(Path("out"))
+    watched(folder, (), None)
+    folder.model.mkdir()
+    causes = {"other": "another --base", SPEC.base: "finished model", str(folder.model.resolve()): "inside"}
+    for base, cause in causes.items():
+        with pytest.raises(InputError, match=cause):
+            folder.claimed(SPEC.model_copy(update={"base": base})).__enter__()
+    Path("mine").mkdir()
+    Path("mine/training.html").write_text("Mine.")
+    with pytest.raises(InputError, match="holds other files"):
+        TrainingFolder(Path("mine")).claimed(SPEC).__enter__()
+
+
+def test_a_resume_stays_simulated_and_drops_the_rollouts_after_its_checkpoint():
+    folder = TrainingFolder(Path("out"))
+    watched(folder, (1, 2), lambda _: [Scored(statement="P", response="", reward=1, simulated=True)])
+    with pytest.raises(InputError, match="another --base"):
+        folder.claimed(SPEC.model_copy(update={"base": "other"})).__enter__()
+    checkpoint(folder, 1)
+    assert watched(folder, (), None).simulated
+    assert [path.name for path in folder.rollouts.iterdir()] == ["000001.jsonl"]
+
+
+@pytest.mark.parametrize("column", ["solution", "proof"])
+def test_a_labelled_sets_attempts_are_no_reference(column):
+    row = {"problem": "Prove it.", column: "Wrong.", "correct": False, "reference": "Right."}
+    Path("set.jsonl").write_text(json.dumps(row))
+    data = read_data("prover", [Path("set.jsonl")], SETTINGS, 0)
+    assert [case.reference for case in data.prompts] == ["Right."] and "may be wrong" in str(data.warnings)
+
+
 def test_training_stops_when_the_judges_keep_failing():
     with pytest.raises(QedflowError, match="judges failed"):
         watched(
@@ -134,6 +166,9 @@ def test_a_fixer_repairs_a_provers_flawed_rollouts_and_keeps_its_problems_held_o
     folder.write_rollouts("1-held-out", [blank.model_copy(update=flawed | {"statement": "Q"})])
     data = read_data("fixer", [folder.root], SETTINGS, 0)
     (case,), (held,) = data.split(data.prompts)
+    passed = blank.model_copy(update={"verdict": "no_errors", "proof": "Half of\nit. "})
+    assert not case.is_repaired_by(passed)
+    assert case.is_repaired_by(passed.model_copy(update={"proof": "All of it."}))
     assert held.statement == "Q" and all(
         it in case.messages[1]["content"] for it in ("Half of it.", "A gap.")
     )
@@ -148,13 +183,21 @@ def test_a_fixer_repairs_a_provers_flawed_rollouts_and_keeps_its_problems_held_o
         (("prover", "p.json", "--validation", 1), "every problem is held out"),
         (("prover", "p.json", "--held-out-judge", "default"), "cannot be held out"),
         (("prover", "p.json", "--held-out-judge", "nobody"), "not an endpoint"),
+        (("prover", "p.json", "--held-out-judge", "twin"), "same model as 'default'"),
+        (("prover", "p.json", "--trl", "hub_token=hf_x"), "HF_TOKEN"),
+        (("prover", "p.json", "--trl", 'model_init_kwargs={"token": "hf_x"}'), "HF_TOKEN"),
+        (("prover", "p.json", "--trl", "eos_token=x"), "pip install"),
         (("prover", "p.json", "--trl", "beta"), "KEY=VALUE"),
         (("prover", "p.json", "--learning-rate", "nan"), "above 0"),
     ],
 )
 def test_what_cannot_train_is_refused_with_its_cause(arguments, cause, monkeypatch):
     monkeypatch.setattr("qedflow.cli.train.find_spec", lambda name: None)
-    Path("qedflow.toml").write_text('[endpoints.default]\nbase_url = "http://127.0.0.1:9/v1"\nmodel = "m"\n')
+    address = 'base_url = "http://127.0.0.1:9/v1"'
+    Path("qedflow.toml").write_text(
+        f'[reward]\njudges = ["default"]\n[endpoints.default]\n{address}\nmodel = "m"\n'
+        f'[endpoints.twin]\n{address}\nmodel = "org/M"\n'
+    )
     Path("p.json").write_text('["Prove that 7 is odd."]')
     Path("old").mkdir()
     Path("old/dataset.json").write_text("{}")

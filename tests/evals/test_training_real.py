@@ -36,6 +36,7 @@ REPLIES = {
 }
 RULES = {
     "likes-brevity": lambda words: (words <= 12) + (words <= 8),
+    "also-likes-brevity": lambda words: (words <= 12) + (words <= 8),
     "likes-length": lambda words: (words >= 8) + (words >= 13),
     "likes-all": lambda words: 2,
 }
@@ -78,7 +79,7 @@ def judged_by(monkeypatch):
         yield lambda rule: Path("qedflow.toml").write_text(
             f'[run]\nprompts = "prompts"\n[reward]\njudges = ["default"]\nsamples = 1\n'
             f'[endpoints.default]\n{address}\nmodel = "{rule}"\n'
-            f'[endpoints.second]\n{address}\nmodel = "likes-brevity"\n'
+            f'[endpoints.second]\n{address}\nmodel = "also-likes-brevity"\n'
         )
         server.shutdown()
 
