@@ -1,17 +1,25 @@
-"""``qedflow demo``: a short run on the user's endpoint or, with none, on a small local model."""
+"""``qedflow demo``: a short run on a model that the user agrees to, or else on a small local one."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from datetime import datetime
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated
+from tempfile import NamedTemporaryFile, TemporaryDirectory
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from qedflow.cli.options import overrides, reading
+from qedflow.core.errors import InputError
+
+if TYPE_CHECKING:
+    from qedflow.cli.demo_offers import Offer
 
 # A wide search would go on paying for an unsolved problem until the deadline.
 ENDPOINT_OPTIONS = ("--strategy", "rlcr", "--deadline", "20m")
@@ -40,59 +48,178 @@ LIMITS = (
     "QEDFLOW_BASE_URL, QEDFLOW_MODEL and QEDFLOW_API_KEY."
 )
 _STOP_SECONDS = 30
+# Variables that name a configured endpoint, or that cannot be met without it.
+_OF_ENDPOINTS = tuple(
+    f"QEDFLOW_{name}"
+    for name in ("ENDPOINTS", "ROLES", "GATE", "BUDGET", "REWARD", "MODEL", "BASE_URL", "API_KEY")
+)
 
 
 def demo(
+    context: typer.Context,
     problems: Annotated[Path, typer.Argument(metavar="INPUT", help="The problems to run.")],
     run_options: Annotated[
         list[str] | None, typer.Argument(metavar="-- OPTIONS", help="Options for `qedflow run`.")
     ] = None,
-    where: Annotated[
-        bool, typer.Option("--where", help="Print `endpoint` or `local`, and run nothing.")
+    yes: Annotated[
+        bool, typer.Option("--yes", help="Take the first model on offer without asking. It may cost money.")
     ] = False,
+    where: Annotated[
+        bool,
+        typer.Option("--where", help="Ask, print `endpoint`, `local` or PROVIDER:NAME, and run nothing."),
+    ] = False,
+    use: Annotated[
+        str | None,
+        typer.Option(metavar="CHOICE", help="Do not ask: use what `--where` printed, or only the `example`."),
+    ] = None,
+    example: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A finished run to offer in the console at the end.")
+    ] = None,
 ) -> None:
-    """Make a short run on your endpoint, or on a small local model."""
-    from qedflow.core.config.loading import find_config, load_settings
-
+    """Make a short run on a model that you have at hand, or on a small local one."""
+    if use == "example":
+        with _signals_unwind():
+            raise typer.Exit(_show_example(example))
     options = run_options or []
-    config = find_config(_path_option(options, "--config"), os.environ)
-    has_endpoint = bool(_path_option(options, "--model") or load_settings(config, os.environ).endpoints)
+    given = _parse(context, [str(problems), "--out", str(_new_folder()), *options])
+    choice = use or _choose(given, yes)
+    if choice == "local" and (given["model"] or given["referee"]):
+        raise InputError("The small local model takes no --model or --referee. Leave it out, or add --yes.")
     if where:
-        typer.echo("endpoint" if has_endpoint else "local")
+        typer.echo(choice)
         return
-    out = _path_option(options, "--out") or _new_folder()
-    run = [str(problems), "--out", str(out)]
     # The user's options come last, where they override ours.
+    run = [str(problems), "--out", given["out"]]
     with _signals_unwind():
-        if has_endpoint:
-            _say(f"Running {problems} on your endpoint, which may charge for it. The answers go to {out}.")
-            code = _run([*run, *ENDPOINT_OPTIONS, *options], os.environ)
+        if choice == "local":
+            code = _run_on_local_model([*run, *LOCAL_OPTIONS, *options], given)
         else:
-            code = _run_on_local_model([*run, *LOCAL_OPTIONS, *options], out)
+            code = _run_on_endpoint([*run, *ENDPOINT_OPTIONS, *options], given, choice)
+        if example is not None and code < 128:
+            _offer_example(example)
     raise typer.Exit(code)
 
 
-def _run_on_local_model(arguments: Sequence[str], out: Path) -> int:
+def _parse(context: typer.Context, arguments: list[str]) -> dict[str, Any]:
+    """As ``qedflow run`` will read them, so that a wrong option is refused before any question."""
+    from qedflow.cli.run import run
+    from qedflow.core.config.loading import find_config
+
+    app = typer.Typer(add_completion=False)
+    app.command()(run)
+    given = typer.main.get_command(app).make_context("run", arguments, context.parent).params
+    return given | {"config": find_config(given["config"], os.environ)}
+
+
+def _choose(given: Mapping[str, Any], yes: bool) -> str:
+    from qedflow.cli.demo_offers import configured, models_at_hand
+
+    if given["model"]:
+        return "endpoint"
+    own = configured(given["config"], os.environ)
+    for choice, found in [("endpoint", "An endpoint is configured.")] if own else models_at_hand(os.environ):
+        if yes:
+            return choice
+        offer = _offer(given, choice)
+        _say(f"{found}\nThe demo can run {_problems(given)[1]} on {offer.models}. {offer.cost}")
+        if not _has_terminal():
+            _say(
+                "There is no terminal to ask on, so it is not used and nothing is spent. Add --yes to use it."
+            )
+            break
+        if _agrees("Use it? If you take no offer, a small free model is downloaded.", default=False):
+            return choice
+    return "local"
+
+
+def _offer(given: Mapping[str, Any], choice: str) -> "Offer":
+    from qedflow.cli.demo_offers import make_offer
+
+    model = given["model"] if choice == "endpoint" else choice
+    return make_offer(given["config"], os.environ, overrides(given["preset"], model, given["referee"]))
+
+
+def _problems(given: Mapping[str, Any]) -> tuple[list[str], str]:
+    """Options that keep the run to the one problem that its budget is for, and that in words."""
+    from qedflow.core.config.loading import load_input_settings
+    from qedflow.core.problems.reader import read_problems
+
+    if given["only"]:
+        return [], "the problems that you chose"
+    flags = reading(given["split"], given["statement_key"], given["id_key"])
+    settings = load_input_settings(given["config"], os.environ, flags)
+    first = read_problems(Path(given["input"]), settings).problems[0]
+    return [f"--only={first.id}"], f"the first problem of {given['input']}"
+
+
+def _run_on_endpoint(arguments: Sequence[str], given: Mapping[str, Any], choice: str) -> int:
+    from qedflow.cli.demo_offers import configured
+
+    if choice == "endpoint" and not (given["model"] or configured(given["config"], os.environ)):
+        raise InputError("No endpoint is configured. Leave out --use, or give it PROVIDER:NAME.")
+    offer, (only, what) = _offer(given, choice), _problems(given)
+    _say(f"Running {what} on {offer.models}. {offer.cost} The answers go to {given['out']}.")
+    model = [] if choice == "endpoint" else ["--model", choice]
+    return _run(["run", *arguments, *only, *model], {**os.environ, **offer.variables})
+
+
+def _run_on_local_model(arguments: Sequence[str], given: Mapping[str, Any]) -> int:
+    from qedflow.cli.demo_offers import configured
     from qedflow.serving.local import MODELS, choose_model, serve_model
 
     wanted = os.environ.get("QEDFLOW_LOCAL_MODEL")
-    _say("No endpoint is configured, so a small open model will run here. It is downloaded once.")
+    _say("A small open model will run here, at no cost. It is downloaded once.")
     choice = choose_model([wanted] if wanted else MODELS)
     for name, reason in choice.passed_over.items():
         _say(f"Could not get {name}: {reason}.")
     why = "the fallback" if choice.passed_over else "from QEDFLOW_LOCAL_MODEL" if wanted else "the default"
     _say(f"Starting {choice.name} ({why}).\n\n{LIMITS}\n")
-    with serve_model(choice.name, out / "state" / "local-model.log") as server:
-        code = _run(arguments, {**LOCAL_SETTINGS, **os.environ, **server.environment()})
+    log, environment = Path(given["out"]) / "state" / "local-model.log", dict(os.environ)
+    with serve_model(choice.name, log) as server, NamedTemporaryFile(suffix=".toml") as empty:
+        if configured(given["config"], os.environ):
+            # The user declined these endpoints, and they would outrank the local one.
+            environment = {name: it for name, it in os.environ.items() if not name.startswith(_OF_ENDPOINTS)}
+            arguments = [*arguments, "--config", empty.name]
+        code = _run(["run", *arguments], {**LOCAL_SETTINGS, **environment, **server.environment()})
     _say(f"\nThe model was {choice.name} ({why}), and its server has stopped.\n{LIMITS}")
     return code
+
+
+def _offer_example(example: Path) -> None:
+    _say(f"\n{example} is a finished run on real mathematics. Models wrote its proofs and reviews.")
+    if not _has_terminal():
+        _say("To read it in the console, run scripts/demo --example.")
+        return
+    with suppress(typer.Abort):
+        if _agrees("Open it in the console? That is free.", default=True):
+            _show_example(example)
+
+
+def _show_example(example: Path | None) -> int:
+    if example is None or not example.is_dir():
+        raise InputError("There is no example run here. Give a run's output folder as --example DIR.")
+    # The console writes in the folder that it shows.
+    with TemporaryDirectory(prefix="qedflow-example-") as folder, suppress(KeyboardInterrupt):
+        copy = shutil.copytree(example, Path(folder) / "example", symlinks=True)
+        _say("This is a temporary copy, which is removed when the console closes.")
+        return _run(["ui", str(copy)], os.environ)
+    return 0
+
+
+def _agrees(question: str, *, default: bool) -> bool:
+    with redirect_stdout(sys.stderr):  # scripts/demo reads standard output.
+        return typer.confirm(question, default=default, err=True)
+
+
+def _has_terminal() -> bool:
+    return all(stream is not None and stream.isatty() for stream in (sys.stdin, sys.stderr))
 
 
 def _run(arguments: Sequence[str], environment: Mapping[str, str]) -> int:
     from qedflow.flows.alerts.on_end import SKIP_VARIABLE
 
     # -P keeps the user's current folder from shadowing installed modules.
-    command = [sys.executable, "-P", "-m", "qedflow", "run", *arguments]
+    command = [sys.executable, "-P", "-m", "qedflow", *arguments]
     # In a session of its own the run gets Ctrl-C once, from us; twice would cut its export short.
     process = subprocess.Popen(command, env={**environment, SKIP_VARIABLE: "1"}, start_new_session=True)
     try:
@@ -122,16 +249,6 @@ def _signals_unwind() -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-
-
-def _path_option(options: Sequence[str], name: str) -> Path | None:
-    value = None
-    for word, following in zip(options, [*options[1:], None], strict=False):
-        if word == name:
-            value = following
-        elif word.startswith(f"{name}="):
-            value = word.partition("=")[2]
-    return Path(value) if value else None
 
 
 def _new_folder() -> Path:

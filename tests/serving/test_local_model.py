@@ -13,11 +13,10 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
+from providers import Anthropic
 from scripted_model import scripted_bench
-from typer.testing import CliRunner
 
 from qedflow.cli.demo import LOCAL_SETTINGS
-from qedflow.cli.main import make_app
 from qedflow.core.chat import Message, Outcome, Request, StreamProgress
 from qedflow.core.clock import SystemClock
 from qedflow.core.config.settings import Endpoint, Timeouts
@@ -174,20 +173,31 @@ def test_a_server_that_dies_at_the_start_is_reported_with_its_last_words(stand_i
         pytest.fail("a dead server was handed out")
 
 
-def test_the_demo_prefers_an_endpoint_from_the_environment_or_a_file(monkeypatch):
-    def where(*options):
-        return (
-            CliRunner()
-            .invoke(make_app(), ["demo", "--where", "problems.json", "--", *options])
-            .stdout.strip()
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["file", "variables"])
+def test_an_endpoint_that_was_not_agreed_to_gets_no_call_from_the_local_run(stand_ins, monkeypatch, source):
+    monkeypatch.setenv("QEDFLOW_PREFECT__ENABLED", "false")
+    monkeypatch.setenv("QEDFLOW_CONSOLE__ENABLED", "false")
+    Path("one.tex").write_text("Prove that $1+1=2$.")
+    with Anthropic() as paid:
+        for name, value in paid.env.items():
+            monkeypatch.setenv(name, value)
+        if source == "file":
+            Path("qedflow.toml").write_text(f'[endpoints.default]\nmodel = "{paid.spec}"\n')
+        else:
+            monkeypatch.setenv("QEDFLOW_ENDPOINTS__PAID__MODEL", paid.spec)
+            monkeypatch.setenv("QEDFLOW_ROLES__SOLVE__ENDPOINT", "paid")
+        demo = subprocess.Popen(
+            [sys.executable, "-m", "qedflow", "demo", "one.tex"], stdin=subprocess.DEVNULL
         )
-
-    Path("other.toml").write_text('[endpoints.default]\nbase_url = "http://127.0.0.1:9/v1"\nmodel = "m"\n')
-    assert where() == "local"
-    assert where("--config", "other.toml") == where("--config=other.toml") == "endpoint"
-    monkeypatch.setenv("QEDFLOW_BASE_URL", "http://127.0.0.1:9/v1")
-    monkeypatch.setenv("QEDFLOW_MODEL", "m")
-    assert where() == "endpoint"
+        try:
+            while not Path("called").exists() and not paid.seen:
+                assert demo.poll() is None
+                threading.Event().wait(0.1)
+        finally:
+            demo.terminate()
+            demo.wait()
+    assert not paid.seen
 
 
 @pytest.mark.slow
@@ -195,7 +205,18 @@ def test_the_demo_prefers_an_endpoint_from_the_environment_or_a_file(monkeypatch
 def test_a_stopped_demo_has_named_its_model_and_leaves_no_process(stand_ins, monkeypatch, stop):
     monkeypatch.setenv("QEDFLOW_PREFECT__ENABLED", "false")
     Path("one.json").write_text(json.dumps([{"id": "sum", "latex": "Prove that $1+1=2$."}]))
-    command = [sys.executable, "-m", "qedflow", "demo", "one.json", "--", "--out", "answers"]
+    command = [
+        sys.executable,
+        "-m",
+        "qedflow",
+        "demo",
+        "one.json",
+        "--use",
+        "local",
+        "--",
+        "--out",
+        "answers",
+    ]
     with Path("said").open("w") as output:
         demo = subprocess.Popen(
             command, stdout=output, stderr=output, preexec_fn=lambda: signal.signal(stop, signal.SIG_DFL)
