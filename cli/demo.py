@@ -76,7 +76,7 @@ def demo(
         Path | None, typer.Option(metavar="DIR", help="A finished run to offer in the console at the end.")
     ] = None,
 ) -> None:
-    """Make a short run on a model that you have at hand, or on a small local one."""
+    """Make a short run on your model, or a small local one."""
     if use == "example":
         with _signals_unwind():
             raise typer.Exit(_show_example(example))
