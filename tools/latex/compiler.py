@@ -21,6 +21,7 @@ from qedflow.tools.latex.attachments import READ_POSTSCRIPT_AS_PDF, attach, left
 from qedflow.tools.latex.bibliography import make_list, without_biblatex
 from qedflow.tools.latex.characters import clean, unprintable
 from qedflow.tools.latex.extract import from_file, from_reply
+from qedflow.tools.latex.font_map import WholeMapNeededError, shortened
 from qedflow.tools.latex.installation import find_tex
 from qedflow.tools.latex.layout import PROBE, layout_findings
 from qedflow.tools.latex.markdown import TooDeepError
@@ -67,6 +68,8 @@ class PdfLatex:
         self._slots = asyncio.Semaphore(min(self._cores, _MAX_CONCURRENT))
         self._recent: dict[str, Typeset] = {}
         self._files: Mapping[str, bytes] = {}
+        self._usual_fonts = True
+        """Until a manuscript uses others, as its revisions then will."""
 
     async def check(self, reply: str) -> Typeset:
         found = from_reply(clean(reply))
@@ -100,11 +103,16 @@ class PdfLatex:
     async def _compile(self, tex: str) -> Typeset:
         try:
             with self._workspace(tex) as space:
+                if self._usual_fonts and not self._files and (whole := find_tex().font_map):
+                    space.short_map.write_bytes(shortened(whole))
                 status = await self._passes(space, draft=bool(_REFERS.search(masked(tex))))
                 typeset = self._judge(tex, space, status)
                 if not typeset.shippable:
                     _require_room(space)
                 return typeset
+        except WholeMapNeededError:
+            self._usual_fonts = False
+            return await self._compile(tex)
         except TooMuchOutputError:
             message = (
                 f"TeX wrote over {MAX_OUTPUT_BYTES >> 20} MB or too many files. Look for an endless loop."

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from qedflow.core.errors import ConfigError
 from qedflow.core.projects.folder import kpsewhich
+from qedflow.tools.latex.font_map import FONT_MAP
 
 INSTALL = (
     "sudo apt-get install --no-install-recommends texlive-latex-extra texlive-fonts-recommended "
@@ -25,6 +26,7 @@ class Installation:
     pdflatex: Path
     trees: tuple[Path, ...]
     """TeX's own folders, which a document may read."""
+    font_map: Path | None
 
 
 def find_tex() -> Installation:
@@ -39,10 +41,10 @@ def _inspect(pdflatex: Path) -> Installation:
     beside = (pdflatex.with_name("kpsewhich"), pdflatex.resolve().with_name("kpsewhich"))
     program = next((path for path in beside if path.exists()), "kpsewhich")
     try:
-        lines = kpsewhich("-expand-path=$TEXMF:$TEXMFCNF", *_NEEDED, *_FONTS, program=program)
+        lines = kpsewhich("-expand-path=$TEXMF:$TEXMFCNF", *_NEEDED, *_FONTS, FONT_MAP, program=program)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise ConfigError(f"The TeX at {pdflatex} has no working kpsewhich ({error}). {_ADVICE}") from error
-    found = {Path(line).name for line in lines}
+    found = {Path(line).name: Path(line) for line in lines}
     if missing := [name for name in (*_NEEDED, *_FONTS) if name not in found]:
         raise ConfigError(f"The TeX at {pdflatex} lacks {', '.join(missing)}. {_ADVICE}")
     folders = [Path(folder) for folder in lines[0].split(os.pathsep) if folder]
@@ -52,4 +54,5 @@ def _inspect(pdflatex: Path) -> Installation:
         for folder in folders
     ]
     trees += [folder / "ls-R" for folder in folders]  # Debian links these to another folder.
-    return Installation(pdflatex, tuple(dict.fromkeys(tree.resolve() for tree in trees if tree.exists())))
+    existing = tuple(dict.fromkeys(tree.resolve() for tree in trees if tree.exists()))
+    return Installation(pdflatex, existing, found.get(FONT_MAP))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qedflow.core.errors import ConfigError
+from qedflow.tools.latex.font_map import FONT_MAP, WholeMapNeededError, require_usual_fonts
 from qedflow.tools.latex.installation import Installation
 from qedflow.tools.sandbox.profile import Profile
 from qedflow.tools.sandbox.running import Finished, SandboxError, run
@@ -31,6 +32,7 @@ _ENVIRONMENT = {
     # Trace every fopen to stderr. A document can overwrite the -recorder file, but not this.
     "KPATHSEA_DEBUG": "4",
 } | {f"MKTEX{kind}": "0" for kind in ("TEX", "TFM", "PK", "MF", "FMT")}
+_MAP_FOLDERS = ".:..:"  # The job's, as always, then the short map's, then TeX's own.
 _OPENED = re.compile(rb"^kdebug:fopen\((.*), [a-z+]+\) => 0x0*[1-9a-f]", re.MULTILINE)
 _RECORDED = re.compile(rb"^(?:INPUT|OUTPUT) (.*)$", re.MULTILINE)
 # The document chooses the name and the resolution, so both are held to plain values.
@@ -60,6 +62,11 @@ class TexFolder:
     def job(self) -> Path:
         return self.root / "job"
 
+    @property
+    def short_map(self) -> Path:
+        """If it exists, TeX reads it in place of the installation's."""
+        return self.root / FONT_MAP
+
     def file(self, suffix: str) -> Path:
         return self.job / f"{JOB}.{suffix}"
 
@@ -69,7 +76,12 @@ class TexFolder:
 
 async def run_pass(tex: Installation, space: TexFolder, prelude: str, *, draft: bool, seconds: float) -> int:
     """Run ``prelude`` and then the manuscript, and give the exit code. Cancelling this kills TeX."""
-    return (await _run(tex, space, _pass(tex, prelude, draft=draft), seconds)).exit_code
+    done = await _run(tex, space, _pass(tex, prelude, draft=draft), seconds)
+    if space.short_map.exists():
+        if done.exit_code == -signal.SIGABRT:  # A font is missing.
+            raise WholeMapNeededError
+        require_usual_fonts(_opened(space, done.errors), space.file("pdf").name)
+    return done.exit_code
 
 
 def _pass(tex: Installation, prelude: str, *, draft: bool) -> list[str]:
@@ -90,10 +102,10 @@ async def _run(
     tex: Installation, space: TexFolder, arguments: list[str], seconds: float, *, searches: bool = False
 ) -> Finished:
     """Its ``errors`` trace the files that it opened, and with ``searches`` those that it looked for."""
-    variables = _ENVIRONMENT | {"PATH": str(tex.pdflatex.parent)}
+    variables = _ENVIRONMENT | {"PATH": str(tex.pdflatex.parent), "TEXFONTMAPS": _MAP_FOLDERS}
     profile = Profile(
         name="TeX",
-        read=(Path(arguments[0]).resolve().parent.parent / "lib", *tex.trees, _FONTS),
+        read=(Path(arguments[0]).resolve().parent.parent / "lib", *tex.trees, _FONTS, space.short_map),
         variables=variables | ({"KPATHSEA_DEBUG": "36"} if searches else {}),
         seconds=seconds,
         latest=seconds,
@@ -151,10 +163,14 @@ async def _draw(tex: Installation, space: TexFolder, name: str, resolution: str,
     return drawn.exists()
 
 
+def _opened(space: TexFolder, trace: bytes) -> set[str]:
+    names = {*_OPENED.findall(trace), *_RECORDED.findall(space.read("fls"))}
+    return {os.path.normpath(space.job / os.fsdecode(name.replace(b"\0", b""))) for name in names}
+
+
 def _audit(tex: Installation, space: TexFolder, trace: bytes) -> None:
     """The guard that works without Landlock: look at what TeX opened, after the fact."""
-    allowed = tuple(f"{folder}/" for folder in (space.job, *tex.trees, _FONTS))
-    for name in {*_OPENED.findall(trace), *_RECORDED.findall(space.read("fls"))}:
-        path = os.path.normpath(space.job / os.fsdecode(name.replace(b"\0", b"")))
+    allowed = tuple(f"{folder}/" for folder in (space.job, *tex.trees, _FONTS, space.short_map))
+    for path in _opened(space, trace):
         if not f"{path}/".startswith(allowed) and not f"{os.path.realpath(path)}/".startswith(allowed):
             raise ForeignFileError
