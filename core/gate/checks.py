@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from enum import StrEnum
 from typing import Final
 
+from qedflow.core.frozen import compact
 from qedflow.core.gate.citations import Citation, CitationStatus
 from qedflow.core.gate.findings import Finding, Severity
 from qedflow.core.gate.outcomes import LeanStatus, ProblemOutcome, Stance
@@ -158,7 +159,9 @@ class Check(StepResult):
 
     def in_brief(self) -> "Check":
         """For keeping in memory. Assessments are most of a long run's bulk, and only people read them."""
-        return self.model_copy(update={"assessment": ""})
+        brief = self.model_copy(update={"assessment": ""})
+        compact(brief, *brief.findings)
+        return brief
 
     def headline(self) -> str:
         if self.verdict is None:

@@ -7,6 +7,7 @@ from typing import Protocol
 from qedflow.core.chat import Outcome
 from qedflow.core.config.sections import Ceilings
 from qedflow.core.context.documents import ProblemContext
+from qedflow.core.frozen import compact
 from qedflow.core.gate.checks import Check, Ruling, Verdict
 from qedflow.core.gate.findings import READING, REJECTION, Finding, Severity
 from qedflow.core.gate.ledger import Adjudication, Ledger, RepairCheck
@@ -104,6 +105,7 @@ class ProblemState:
 
     def _end_attempt(self, attempt: Attempt) -> None:
         self.in_flight.pop(attempt.key, None)
+        compact(attempt, attempt.usage, attempt.charge)
         self.attempts.append(attempt)
         self._alive_at = max(self._alive_at, attempt.at)
         self.simulated |= attempt.simulated
@@ -113,6 +115,7 @@ class ProblemState:
 
     def _apply(self, record: Record) -> None:
         if isinstance(record, StepResult):
+            compact(record)
             self.steps.append(record)
             self._alive_at = max(self._alive_at, record.at)
         if isinstance(record, _CHANGES_MERIT):

@@ -1,6 +1,7 @@
 """A population search's candidates, and the choices that follow from their scores."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
@@ -21,7 +22,7 @@ class Candidate:
     name: str
     draft: Draft
     checks: tuple[Check, ...]
-    sketch: frozenset[int]
+    sketch: Collection[int]
     refusal: Check | Ruling | None = None
     """What stopped it after it had been chosen."""
     is_copy: bool = False

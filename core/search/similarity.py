@@ -3,6 +3,7 @@
 import heapq
 import re
 import zlib
+from collections.abc import Iterable
 
 from qedflow.core.projects.syntax import closing_brace
 
@@ -45,8 +46,9 @@ def sketch_of(said: list[str]) -> frozenset[int]:
     return frozenset(heapq.nsmallest(SKETCH_SIZE, hashes))
 
 
-def similarity(a: frozenset[int], b: frozenset[int]) -> float:
+def similarity(a: Iterable[int], b: Iterable[int]) -> float:
     """The estimated Jaccard index of two sketches' texts: 0 for nothing shared, 1 for the same argument."""
+    a, b = frozenset(a), frozenset(b)
     sample = sorted(a | b)[:SKETCH_SIZE]
     return len((a & b).intersection(sample)) / len(sample) if sample else 1.0
 

@@ -1,5 +1,6 @@
 """A candidate's way: written, scored, chosen among the finalists, vetted, and sent to the gate."""
 
+from array import array
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -54,7 +55,9 @@ async def write_and_score(
     async with desk.key_locks[key]:
         checks = await _score(desk, first.name, draft, earlier, reviews)
     kept = tuple(check.in_brief() for check in checks)
-    return Candidate(name, draft, kept, sketch(desk.journal.text(draft.sha256)), is_copy=first.name != name)
+    # Every candidate stays in memory, and a set would take twenty times the room.
+    hashes = array("I", sketch(desk.journal.text(draft.sha256)))
+    return Candidate(name, draft, kept, hashes, is_copy=first.name != name)
 
 
 async def _score(

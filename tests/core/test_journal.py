@@ -1,6 +1,7 @@
 import asyncio
 import re
 import sqlite3
+import tracemalloc
 import zlib
 from contextlib import closing
 from pathlib import Path
@@ -8,14 +9,16 @@ from pathlib import Path
 import pytest
 
 import qedflow
+from qedflow.core.chat import Outcome
 from qedflow.core.clock import SystemClock
 from qedflow.core.errors import CallFailedError, JournalError
 from qedflow.core.frozen import sha256
 from qedflow.core.gate.citations import SourceAnswer, SourceReading, SourceStance
 from qedflow.core.journal.database import Journal, JournalRow
+from qedflow.core.journal.problem_state import ProblemState
 from qedflow.core.journal.record_types import RECORD_TYPES
 from qedflow.core.journal.recorder import Recorder
-from qedflow.core.journal.records import Decision, Opening, StepResult
+from qedflow.core.journal.records import Attempt, Decision, Opening, StepResult
 from qedflow.core.problems.problem import Problem
 from qedflow.core.search.population import Preference
 from qedflow.flows.branches import Branches
@@ -161,3 +164,17 @@ def test_the_two_meanings_of_an_old_comparison_row_are_told_apart(path):
         assert journal.find(SourceReading, reading.key) == reading
         assert journal.find(SourceReading, vote.key) is None
         assert journal.rows_after(1) == rows
+
+
+def test_a_finished_call_takes_little_memory_and_reads_the_same():
+    names = dict.fromkeys(("task", "role", "model", "endpoint_name", "replica"), "x")
+    attempts = [Attempt(key=f"k{n}", number=1, started_at=n, outcome=Outcome.OK, **names) for n in range(300)]
+    with closing(Journal.in_memory(OPENING)) as journal:
+        journal.append(attempts)
+        ProblemState().catch_up(journal)  # Whatever is built on first use.
+        tracemalloc.start()
+        (state := ProblemState()).catch_up(journal)
+        held, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert held / len(attempts) < 2500  # It is about 3,700 if each object has its own set of field names.
+    assert [it.model_dump() for it in state.attempts] == [it.model_dump() for it in attempts]
