@@ -176,5 +176,5 @@ def test_a_finished_call_takes_little_memory_and_reads_the_same():
         (state := ProblemState()).catch_up(journal)
         held, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-    assert held / len(attempts) < 2500  # It is about 3,700 if each object has its own set of field names.
+    assert held / len(attempts) < 2500  # It is about 3,500 if each object has its own set of field names.
     assert [it.model_dump() for it in state.attempts] == [it.model_dump() for it in attempts]
