@@ -85,6 +85,10 @@ class OutputFolder:
         return self.state / "broker.db"
 
     @property
+    def served_slots(self) -> Path:
+        return self.prefect / "slots.db"
+
+    @property
     def limits(self) -> Path:
         return self.state / "limits.json"
 

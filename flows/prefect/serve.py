@@ -12,6 +12,7 @@ from qedflow.core.clock import Clock, SystemClock
 from qedflow.core.errors import ConfigError, QedflowError
 from qedflow.core.output.folder import OutputFolder
 from qedflow.core.output.login import PASSWORD_VARIABLE, choose_password, host_lock, keeping_login
+from qedflow.core.scheduling.overlapping import SLOTS_VARIABLE
 from qedflow.flows.backends.children import Children, on_stop_signals
 from qedflow.flows.prefect.api import EMBEDDED_DEPLOYMENT, PrefectUnavailableError
 from qedflow.flows.prefect.deployments import remove_deployments
@@ -47,6 +48,7 @@ async def serve_folder(
     """
     clock, stop = SystemClock(), asyncio.Event()
     environ = dict(os.environ) | ({"QEDFLOW_CONFIG": str(config)} if config else {})
+    environ[SLOTS_VARIABLE] = str(folder.served_slots)
     with ExitStack() as stack:
         lock = stack.enter_context(host_lock(folder, wait=5))
         children = stack.enter_context(Children())

@@ -20,7 +20,7 @@ from qedflow.core.journal.recorder import Recorder
 from qedflow.core.journal.records import Opening, Status
 from qedflow.core.output.folder import OutputFolder
 from qedflow.core.problems.problem import Problem
-from qedflow.core.scheduling.broker import SharedBroker
+from qedflow.core.scheduling.overlapping import open_broker
 from qedflow.reports.data.view import ProblemView
 from qedflow.serving.client.limits import LearntLimits
 from qedflow.serving.client.live_settings import LiveSettings
@@ -128,7 +128,7 @@ class SharedScreening:
             recorder = Recorder(stack.enter_context(closing(self._open())), self.clock)
             if recorder.state.in_flight:  # A status turns what a kill cut short into lost attempts.
                 recorder.commit_now([Status(at=self.clock.now())])
-            broker = stack.enter_context(closing(SharedBroker(self.folder.broker, self.clock)))
+            broker = stack.enter_context(closing(open_broker(self.folder.broker, self.clock)))
             broker.enrol(recorder.account, recorder.state.spend)
             async with aclosing(HttpTransport(settings.timeouts, self.clock)) as transport:
                 limits = LearntLimits(self.folder.limits)

@@ -28,6 +28,7 @@ from qedflow.core.ports import Executor, Store
 from qedflow.core.problems.problem import Problem
 from qedflow.core.scheduling.broker import SharedBroker
 from qedflow.core.scheduling.budget import total_spend
+from qedflow.core.scheduling.overlapping import open_broker
 from qedflow.core.steering.inbox import FolderInbox
 from qedflow.flows.backends.children import on_stop_signals
 from qedflow.flows.prefect.host import PARENT_VARIABLE
@@ -208,7 +209,7 @@ class Run(AsyncExitStack):
         """For a journal that the caller owns. Desks share the transport, broker, literature and screening."""
         if self._tools is None:
             folder, settings, clock = self.folder, self.settings, self.clock
-            broker = self.enter_context(closing(SharedBroker(folder.broker, clock)))
+            broker = self.enter_context(closing(open_broker(folder.broker, clock)))
             self.transport = transport = self.transport_type(settings.timeouts, clock)
             await self.enter_async_context(aclosing(transport))
             desks = real_desks(folder, settings, clock, broker, transport, self._live, simulated=simulated)

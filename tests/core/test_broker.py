@@ -9,12 +9,34 @@ import pytest
 from qedflow.core.clock import SystemClock
 from qedflow.core.scheduling.broker import SharedBroker
 from qedflow.core.scheduling.budget import Limit, Spend
+from qedflow.core.scheduling.overlapping import SLOTS_VARIABLE, open_broker
 from qedflow.core.scheduling.slots import Claim, Priority
 
 
 def claim(problem="p", priority=Priority.WRITE, replicas=None, hold_for=60):
     replicas = replicas or {"a": 1}
     return Claim(problem=problem, priority=priority, replicas=replicas, max_tokens=1000, hold_for=hold_for)
+
+
+async def test_overlapping_runs_share_slots_and_not_budgets(tmp_path, monkeypatch):
+    monkeypatch.setenv(SLOTS_VARIABLE, str(tmp_path / "slots.db"))
+    one, two, spent = (
+        open_broker(tmp_path / f"{name}.db", SystemClock()) for name in ("one", "two", "spent")
+    )
+    terms = {
+        "limits": (Limit(setting="s", scope="run", measure="tokens", amount=5000),),
+        "per_token": Spend(tokens=1),
+    }
+    either = claim(replicas={"a": 1, "b": 1}).model_copy(update=terms)
+    with closing(one), closing(two), closing(spent):
+        spent.enrol("p", Spend(tokens=5000))
+        async with one.hold(either) as first:
+            async with two.hold(either) as second, spent.hold(either) as refused:
+                assert (first.replica, second.replica, refused.replica) == ("a", "b", None)
+                waiting = asyncio.create_task((third := one.hold(either)).__aenter__())
+                assert not (await asyncio.wait([waiting], timeout=0.1))[0]
+            assert (await waiting).replica == "b"
+            await third.__aexit__(None, None, None)
 
 
 async def test_brokers_that_share_a_file_never_exceed_the_slots(tmp_path):
@@ -104,6 +126,7 @@ async def test_a_killed_process_frees_its_slots(tmp_path):
 import asyncio, os, pathlib
 from qedflow.core.scheduling.broker import SharedBroker
 from qedflow.core.clock import SystemClock
+from qedflow.core.scheduling.overlapping import SLOTS_VARIABLE, open_broker
 from qedflow.core.scheduling.slots import Claim
 async def main():
     broker = SharedBroker(pathlib.Path("broker.db"), SystemClock())

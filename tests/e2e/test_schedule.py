@@ -1,10 +1,11 @@
 import json
 import os
 import socket
+import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
@@ -83,6 +84,9 @@ def test_scheduled_runs_fire_by_themselves_and_outlast_a_restart(tmp_path, migra
             assert schedule("--cancel", unwanted["id"][-8:])["id"] == unwanted["id"]
             interrupted = fill_in_form(input=str(problems), only=both, contest=True, out="named")
             wait_for(lambda: hung() == {"plain", *both}, "the hung calls")
+            # The problem that was retried and the new run's two count their slots together.
+            with closing(sqlite3.connect(OutputFolder(served).served_slots)) as slots:
+                assert slots.execute("SELECT count(*) FROM tickets WHERE granted NOT NULL").fetchone()[0] >= 3
             cancel(api, reaches(api, "cancelled", "Running"))
             used = fill_in_form(input=str(problems), only=["once"], out="named")
             assert "holds another run" in reaches(api, used["id"], "Failed")["state"]["message"]
