@@ -103,7 +103,7 @@ def run(
         watcher = TerminalWatcher(console)
         with watcher.showing():
             end, succeeded = asyncio.run(run_on_pool(spec, out, api, name, seconds, watcher))
-        print_results(console, end.view)
+        print_results(console, end.view, out)
         results = spec.folder.read_results()
     if json:
         print(results.model_dump_json(indent=1))

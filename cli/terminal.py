@@ -144,7 +144,7 @@ def live_table(view: "RunView", most_rows: int, *, wide: bool = True) -> Table:
     return table
 
 
-def print_results(console: Console, view: "RunView") -> None:
+def print_results(console: Console, view: "RunView", place: str | None = None) -> None:
     from qedflow.reports.data.results import contribution_note, listed_result
     from qedflow.reports.data.spending import spending
     from qedflow.reports.data.status import is_running
@@ -169,7 +169,7 @@ def print_results(console: Console, view: "RunView") -> None:
         say(console, helped)
     for note in (*view.manifest.notes, *([SIMULATED] if view.simulated else [])):
         say(console, note, "yellow")
-    say(console, f"Answers and report.html are in {view.folder.root}")
+    say(console, f"Answers and report.html are in {place or view.folder.root}")
 
 
 class TerminalWatcher(logging.Handler):

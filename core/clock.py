@@ -9,6 +9,8 @@ from qedflow.core.frozen import Frozen
 
 T = TypeVar("T")
 
+LAST_UPLOAD_SECONDS = 60.0
+
 
 class Clock(Protocol):
     """Waits use asyncio's own timers, which a virtual event loop drives along with its clock."""
@@ -96,3 +98,8 @@ class Deadline(Frozen):
     def kill_at(self) -> float:
         """A problem that has not stopped by itself is killed, and exported from its journal."""
         return self.ends_at - self.reserve * 0.7
+
+    def time_to_upload(self, now: float) -> float:
+        """It leaves a moment to exit. Once the deadline is missed, saving the work matters more."""
+        left = self.ends_at - now
+        return max(left - 2, left / 2, 1) if left > 0 else LAST_UPLOAD_SECONDS

@@ -25,6 +25,13 @@ def in_background(call: Callable[[], Result]) -> Future[Result]:
     return future
 
 
+async def in_thread(call: Callable[..., Result], *arguments: object) -> Result:
+    """``asyncio.to_thread``, for a call that may never return. Cancelling leaves it behind."""
+    import asyncio  # Commands without an event loop start sooner without it.
+
+    return await asyncio.wrap_future(in_background(partial(call, *arguments)))
+
+
 def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """Like ``map``. An error is raised only once every item has ended."""
     futures = [in_background(partial(work, item)) for item in items]

@@ -56,7 +56,8 @@ class RunEnd:
             self._watching.cancel()
         uploaded = None if self.upload is None else error is None
         if mirroring is not None:
-            self.succeeded = uploaded = mirroring.finish(run.signalled_at if run else None)
+            limits = (run.signalled_at, run.view.manifest.deadline) if run else (None, None)
+            self.succeeded = uploaded = mirroring.finish(*limits)
             self.upload = mirroring.send_records
         if run is None or (isinstance(error, UsageError) and not run.queue.rounds):
             return  # It was refused, and whoever started it will mend that and start it again.

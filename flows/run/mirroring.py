@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from qedflow.core.clock import SystemClock, block_until, wait_until
+from qedflow.core.clock import LAST_UPLOAD_SECONDS, Deadline, SystemClock, block_until, wait_until
 from qedflow.core.errors import InputError, JournalError, QedflowError
 from qedflow.core.frozen import sha256
 from qedflow.core.output.files import write_atomically
@@ -24,8 +24,7 @@ log = logging.getLogger(__name__)
 
 _PAUSE_SECONDS = 2.0
 _CONTEST_START_SECONDS = 600.0
-_LAST_UPLOAD_SECONDS = 60.0
-_AFTER_SIGNAL_SECONDS = 4.5
+AFTER_SIGNAL_SECONDS = 4.5
 """Of the 8 that a stop may take. On a busy machine the exit itself needs the rest."""
 
 T = TypeVar("T")
@@ -113,13 +112,15 @@ class Mirroring:
         """Once the journals are in their places."""
         self._thread.start()
 
-    def finish(self, signalled_at: float | None) -> bool:
+    def finish(self, signalled_at: float | None, deadline: Deadline | None) -> bool:
         """Returns whether S3 holds all that the folder does. ``signalled_at`` is on the monotonic clock."""
         if self._thread.ident is None:
             return True
-        self._give_up_at = time.monotonic() + _LAST_UPLOAD_SECONDS
+        left = deadline.time_to_upload(time.time()) if deadline else LAST_UPLOAD_SECONDS
+        self._give_up_at = time.monotonic() + min(left, LAST_UPLOAD_SECONDS)
         if signalled_at is not None:
-            self._give_up_at = max(signalled_at + _AFTER_SIGNAL_SECONDS, time.monotonic() + 0.5)
+            hurried = max(signalled_at + AFTER_SIGNAL_SECONDS, time.monotonic() + 0.5)
+            self._give_up_at = min(self._give_up_at, hurried)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._hurry)
         self._ending.set()
@@ -147,7 +148,7 @@ class Mirroring:
             await wait_until(SystemClock(), lambda: not self._thread.is_alive(), every=0.05)
 
     def _hurry(self, *_: object) -> None:
-        self._give_up_at = min(self._give_up_at, time.monotonic() + _AFTER_SIGNAL_SECONDS)
+        self._give_up_at = min(self._give_up_at, time.monotonic() + AFTER_SIGNAL_SECONDS)
 
     def _keep_up(self) -> None:
         while True:

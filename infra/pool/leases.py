@@ -14,6 +14,7 @@ from psycopg.conninfo import conninfo_to_dict
 from qedflow.core.clock import Clock, wait_until
 from qedflow.core.config.variables import read_variable
 from qedflow.core.errors import ConfigError, QedflowError
+from qedflow.core.threads import in_thread
 
 log = logging.getLogger(__name__)
 
@@ -63,14 +64,16 @@ class Database:
 
     async def transact(self, body: Callable[[Connection], T], lock: str | None = None) -> T:
         """Transactions that name the same ``lock`` run one after another, on whatever machine."""
-        return await asyncio.to_thread(self._transact, body, lock)
+        return await in_thread(self._transact, body, lock)
 
     async def create_tables(self) -> None:
         await self.transact(lambda db: db.execute(_SCHEMA), lock="qedflow tables")
 
     def close(self) -> None:
-        with self._one_at_a_time:
+        """A transaction that hangs keeps the connection until the process ends."""
+        if self._one_at_a_time.acquire(timeout=0.5):
             self._disconnect()
+            self._one_at_a_time.release()
 
     def _disconnect(self) -> None:
         if self._connection is not None:

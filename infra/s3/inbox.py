@@ -1,6 +1,5 @@
 """The inbox of a run in S3: one object for each instruction, written only if its number is free."""
 
-import asyncio
 import logging
 import math
 import re
@@ -13,6 +12,7 @@ from qedflow.core.output.files import write_atomically
 from qedflow.core.output.folder import OutputFolder
 from qedflow.core.steering.inbox import FolderInbox
 from qedflow.core.steering.instructions import Instruction
+from qedflow.core.threads import in_thread
 from qedflow.infra.s3.bucket import Bucket, S3Error
 from qedflow.infra.s3.segments import ForkError
 
@@ -66,7 +66,7 @@ class S3Inbox:
     async def since(self, number: int) -> list[Instruction]:
         if time.monotonic() - self._looked_at >= _LOOK_SECONDS:
             try:
-                await asyncio.to_thread(self.download)
+                await in_thread(self.download)
             except (S3Error, JournalError) as error:
                 log.info("%s", error)
             self._looked_at = time.monotonic()

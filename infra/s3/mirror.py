@@ -20,6 +20,7 @@ from qedflow.core.output.files import make_folder, write_atomically
 from qedflow.core.output.folder import OutputFolder
 from qedflow.core.output.manifest import Manifest
 from qedflow.core.output.own_files import COPY_NAME, KEPT
+from qedflow.core.output.scratch import scratch_folder
 from qedflow.infra.s3.bucket import Bucket, S3Location, path_within, side_by_side
 from qedflow.infra.s3.inbox import S3Inbox
 from qedflow.infra.s3.segments import ForkError, Segments
@@ -67,6 +68,8 @@ class Mirror:
         self.inbox = S3Inbox(bucket, folder)
         self.unreadable: dict[str, JournalError] = {}
         """The journals that the last ``push`` had to leave out."""
+        self.damaged: dict[Path, str] = {}
+        """The journals that ``pull`` passed over, each with the cause."""
         self._abandoned: set[str] = set()
         self._version = 0
         self._catalogue: dict[str, str] = {}
@@ -79,14 +82,15 @@ class Mirror:
         if not self.pull(restart):
             raise InputError(f"{self.bucket.location} holds no run: it has no {_MANIFEST}.")
 
-    def pull(self, restart: Collection[str] = ()) -> bool:
+    def pull(self, restart: Collection[str] = (), *, past_damage: bool = False) -> bool:
         """Returns whether S3 holds a run. Files are read before journals, which then cover them."""
         root = self.folder.root
         names = [name for name in self.bucket.list() if _FILE.fullmatch(name) and path_within(root, name)]
         found = zip(names, side_by_side(self.bucket.get, names), strict=True)
         files = {name: data for name, data in found if data is not None}
         listed = self._checked(files[_MANIFEST]).problems if _MANIFEST in files else ()
-        ahead = self._pull_journals({self.folder.journal(p.stem) for p in listed if p.id in restart})
+        restarting = {self.folder.journal(p.stem) for p in listed if p.id in restart}
+        ahead = self._pull_journals(restarting, past_damage)
         # A blank here gives way in any case, unless its problem was restarted here.
         shared = self._identify().items() & self._catalogue.items()
         stems = {Path(name).stem for name, _ in shared if name.startswith("state/journals/")}
@@ -162,6 +166,13 @@ class Mirror:
         """Add the rows that its owner has sent, which ``push`` then has no need to send."""
         self._last_rows[self._identity_of(journal)] = self.segments_of(journal).receive(journal)
 
+    def verify(self, journal: Path) -> None:
+        """Read all of it from S3, as its next owner will."""
+        with scratch_folder("journal") as scratch:
+            self.segments_of(journal).receive(copy := Path(scratch, journal.name))
+            with closing(Journal.open(copy)) as rebuilt:
+                rebuilt.verify()
+
     def _identity_of(self, journal: Path) -> str:
         name = journal.relative_to(self.folder.root).as_posix()
         if name not in self._catalogue:
@@ -187,7 +198,7 @@ class Mirror:
             )
         return manifest
 
-    def _pull_journals(self, restarting: Collection[Path]) -> bool:
+    def _pull_journals(self, restarting: Collection[Path], past_damage: bool) -> bool:
         """Returns whether the folder is ahead of S3, so that its files are the newer ones."""
         self._read_catalogue()
         root, behind = self.folder.root, False
@@ -211,6 +222,9 @@ class Mirror:
             except JournalError as error:
                 if path in restarting:
                     self._abandoned.add(identity)
+                    continue
+                if past_damage:
+                    self.damaged[path], self._last_rows[identity] = str(error), 0
                     continue
                 raise JournalError(f"Cannot bring {name} from {self.bucket.location}. {error}") from error
             behind |= self._last_rows[identity] > before

@@ -1,15 +1,10 @@
 """A whole run on a work pool: real PostgreSQL, a real Prefect server, two process workers, and moto."""
 
-import os
-import subprocess
-import sys
-import uuid
 from collections import Counter
 from contextlib import ExitStack, suppress
 from itertools import pairwise
 
 import boto3
-import httpx
 import psutil
 import pytest
 from moto_server import moto  # noqa: F401
@@ -25,34 +20,13 @@ from running import (
     write_problems,
 )
 from simulation import Simulator
+from work_pool import Prefect, healthy
 
 from qedflow.infra.s3.bucket import S3Location
 from qedflow.infra.s3.mirror import fetch
 
 PROBLEMS = [f"p{number:02d}" for number in range(30)]
 KEY, SLOTS, OUT = "sk-for-workers-only", 3, "s3://runs/pool"
-
-
-class Prefect(Command):
-    """The ``prefect`` command, in a folder of its own."""
-
-    def __init__(self, folder, *arguments, env):
-        (folder / "tmp").mkdir(parents=True)
-        self._mark, self._output = uuid.uuid4().hex, folder / "output.txt"
-        own = {"PREFECT_HOME": str(folder), "TMPDIR": str(folder / "tmp"), "TEST_MARK": self._mark}
-        with self._output.open("wb") as output:
-            self.process = subprocess.Popen(
-                [sys.executable, "-m", "prefect", *map(str, arguments)],
-                env={**os.environ, **env, **own},
-                cwd=folder,
-                stdout=output,
-                stderr=output,
-            )
-
-
-def healthy(url):
-    with suppress(httpx.HTTPError):
-        return httpx.get(f"{url}/health", trust_env=False, verify=False).is_success
 
 
 @pytest.mark.optin

@@ -36,6 +36,7 @@ def pool(tmp_path, monkeypatch):
             steering=SimpleNamespace(read=list),
             enter_context=stack.enter_context,
             interrupted=asyncio.Event(),
+            signalled_at=None,
         )
         backend = PoolBackend(run, mirror, AsyncMock(**{"runs_by_id.return_value": []}), "", lease, 60)
         yield SimpleNamespace(backend=backend, recorded=recorded, holders=holders, lease=lease, mirror=mirror)

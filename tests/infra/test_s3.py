@@ -1,6 +1,7 @@
 import json
 import signal
 import socket
+import time
 from collections import Counter
 from contextlib import closing
 from copy import copy
@@ -11,7 +12,7 @@ import pytest
 from botocore.client import BaseClient
 from botocore.exceptions import ClientError
 from moto.server import ThreadedMotoServer
-from moto_server import moto  # noqa: F401
+from moto_server import moto, s3_faults  # noqa: F401
 from running import PLAIN, Command, assert_complete, qedflow, results, token_log, wait_for, write_problems
 from simulation import Simulator
 
@@ -25,7 +26,7 @@ from qedflow.core.output.manifest import ListedProblem, Manifest
 from qedflow.core.problems.problem import Problem
 from qedflow.flows.alerts.on_end import OnEnd, read_on_end
 from qedflow.flows.problem.screening import OPENING
-from qedflow.flows.run.mirroring import download_input, outlasting_outage
+from qedflow.flows.run.mirroring import Mirroring, download_input, outlasting_outage
 from qedflow.infra.s3.bucket import Bucket, S3Error, S3Location, S3OutageError
 from qedflow.infra.s3.mirror import Mirror, fetch
 from qedflow.infra.s3.segments import ForkError
@@ -341,6 +342,19 @@ def test_only_a_contest_waits_for_s3_at_its_start(tmp_path, bucket, monkeypatch)
         bucket.put("a", b"")
         tries = iter([down, down, bucket])
         assert outlasting_outage(lambda: next(tries).list(), contest=True) == ["a"]
+
+
+def test_the_last_upload_is_given_up_before_the_deadline(tmp_path, bucket, s3_faults, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("qedflow.flows.run.mirroring.LAST_UPLOAD_SECONDS", 86400)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    mirroring = Mirroring(OUT, tmp_path / "work")
+    begin(mirroring)
+    s3_faults.stalled = "/"
+    mirroring.start()
+    assert not mirroring.finish(None, Deadline.starting(time.time(), 2))
+    for left in (3, 10, 300):
+        assert left / 2 <= Deadline.starting(0, 3600).time_to_upload(3600 - left) < left
 
 
 def test_an_empty_address_is_named(tmp_path, bucket):

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -35,3 +37,29 @@ def moto(monkeypatch, tmp_path):
         httpx.post(f"{url}/moto-api/reset", trust_env=False, timeout=60)
     finally:
         server.stop()
+
+
+@pytest.fixture
+def s3_faults(monkeypatch):
+    """Set ``down`` for 503s, or ``stalled`` to a path's start for replies that trickle and never end."""
+    from moto.moto_server.werkzeug_app import DomainDispatcherApplication
+
+    faults = SimpleNamespace(down=False, stalled=None, met=[])
+    answer, over = DomainDispatcherApplication.__call__, threading.Event()
+
+    def trickle():
+        while not over.wait(0.5):
+            yield b" "
+
+    def faulty(app, environ, start_response):
+        path = environ["PATH_INFO"]
+        stalled = faults.stalled is not None and path.startswith(faults.stalled)
+        if not (stalled or faults.down) or path.startswith("/moto-api"):
+            return answer(app, environ, start_response)
+        faults.met.append((environ["REQUEST_METHOD"], path))
+        start_response("200 OK" if stalled else "503 Service Unavailable", [])
+        return trickle() if stalled else []
+
+    monkeypatch.setattr(DomainDispatcherApplication, "__call__", faulty)
+    yield faults
+    over.set()

@@ -9,20 +9,26 @@ import logging
 import os
 import socket
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, aclosing, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from typing import TypeVar
 
-from qedflow.core.clock import Clock, SystemClock, wait_until
-from qedflow.core.errors import ConfigError, FolderBusyError, JournalError
+from qedflow.core.clock import Clock, Deadline, SystemClock, wait_until
+from qedflow.core.errors import ConfigError, FolderBusyError, JournalError, QedflowError
 from qedflow.core.frozen import sha256
 from qedflow.core.gate.screening import SCREENING
 from qedflow.core.journal.database import Journal
-from qedflow.core.journal.records import Phase, Status
+from qedflow.core.journal.records import Phase, Status, Stop
+from qedflow.core.output.files import write_atomically
+from qedflow.core.output.folder import OutputFolder
 from qedflow.core.output.store import FolderStore
 from qedflow.core.problems.problem import Language, Problem
 from qedflow.core.steering.instructions import Instruction
+from qedflow.core.threads import in_thread
 from qedflow.flows.backends.pool.journal import LeaseLostError
 from qedflow.flows.backends.pool.worker import key_variable
 from qedflow.flows.prefect.api import (
@@ -39,6 +45,7 @@ from qedflow.flows.problem.screening import OPENING
 from qedflow.flows.run.closing import export_from_journal, idle_spending
 from qedflow.flows.run.context import BUSY, changed, give_context
 from qedflow.flows.run.ending import RunEnd
+from qedflow.flows.run.mirroring import AFTER_SIGNAL_SECONDS
 from qedflow.flows.run.opening import RunSpec, claim_folder
 from qedflow.flows.run.queue import KEEPS_DYING, WorkerState, wait_after_failure
 from qedflow.flows.run.run import Run, Watcher
@@ -49,9 +56,13 @@ from qedflow.infra.pool.broker import declare_spending
 from qedflow.infra.pool.leases import Database, DatabaseUnavailableError, Holder, Lease, read_holders
 from qedflow.infra.s3.bucket import Bucket, S3Error, S3Location, S3OutageError, side_by_side
 from qedflow.infra.s3.mirror import Mirror
+from qedflow.infra.s3.segments import ForkError
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+_AFTER_DAMAGE = "Nothing was deleted. Restore it and run the same command, or give the problem another --out."
 _LEASES_TO_START = 5
 """A worker that took a flow run and has no lease after this many lease lengths is given up on."""
 
@@ -70,44 +81,94 @@ async def run_on_pool(
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(aclosing(api))
         database = stack.enter_context(closing(Database(os.environ)))
-        await database.create_tables()
+        # The run's own deadline is in S3. Until that is read, the one that was asked for holds.
+        asked = Deadline.starting(spec.started_at, spec.settings.run.deadline + (spec.extend or 0))
+        await _within(asked.time_to_upload(clock.now()), database.create_tables(), "PostgreSQL")
         lease = Lease(database, str(location), "(coordinator)", lease_seconds, clock)
         owner = f"{socket.gethostname()}, process {os.getpid()}"
         # One that was killed keeps its lease for a while.
         if not await wait_until(clock, lambda: lease.take(owner), every=1, timeout=lease_seconds + 1):
             raise FolderBusyError(f"Another qedflow pool run is using {lease.run}. Choose another --out.")
-        stack.push_async_callback(lease.release)
+        stack.push_async_callback(_release, lease)
         stack.callback(asyncio.create_task(lease.keep_renewed()).cancel)
         mirror = Mirror(Bucket(location), folder)
-        await asyncio.to_thread(mirror.pull)
+        await _within(asked.time_to_upload(clock.now()), in_thread(_pull, mirror), "S3")
         claiming = claim_folder(replace(spec, pool_address=str(location)))
         claimed = await asyncio.to_thread(lambda: stack.enter_context(claiming))
         end = await stack.enter_async_context(RunEnd(claimed.spec))
         end.taken_over, end.upload = lease.lost.is_set, partial(_send_records, mirror, lease)
         end.watch(run := await stack.enter_async_context(Run.open(claimed, watcher)))
+        run_id, deadline = run.view.manifest.run_id, run.queue.deadline
+
+        async def in_time(work: Awaitable[object], server: str) -> None:
+            await _within(deadline.time_to_upload(clock.now()), work, server, run)
+
         if not folder.screening.exists():
-            with closing(Journal.in_memory(OPENING)) as journal:
-                journal.append([Status(at=clock.now())])  # The mirror knows it by its first two records.
-                journal.save(folder.screening)
-        await asyncio.to_thread(mirror.push)
+            _start_screening(folder, clock)
+        await in_time(in_thread(mirror.push), "S3")
         for problem in claimed.problems:
-            if changed(run.context, folder, problem, clock.now()):
-                own = Lease(database, run.view.manifest.run_id, problem.stem, lease_seconds, clock)
-                await renew_context(run, mirror, own, owner, problem)
-        finding = asyncio.create_task(pool_deployment(api, pool, run.queue.deadline.work_ends_at, clock))
+            if run.view.problems[problem.stem].damage is not None:
+                run.queue.waiting.pop(problem.stem, None)
+            elif changed(run.context, folder, problem, clock.now()):
+                own = Lease(database, run_id, problem.stem, lease_seconds, clock)
+                await in_time(renew_context(run, mirror, own, owner, problem), "S3")
+        spent = idle_spending(run.view, run.queue.waiting)
+        await in_time(declare_spending(database, run_id, spent), "PostgreSQL")
+        finding = asyncio.create_task(pool_deployment(api, pool, deadline.work_ends_at, clock))
         # It may have a long rate limit to sit out.
-        await wait_until(clock, lambda: finding.done() or run.interrupted.is_set(), every=0.05)
+        await wait_until(
+            clock,
+            lambda: finding.done() or run.interrupted.is_set(),
+            every=0.05,
+            timeout=deadline.work_ends_at - clock.now(),
+        )
         deployment = "" if finding.cancel() else finding.result()
-        await declare_spending(database, run.view.manifest.run_id, idle_spending(run.view, run.queue.waiting))
         run.queue.wait_after_death = wait_after_failure  # Here a death is often an outage, which takes time.
         backend = PoolBackend(run, mirror, api, deployment, lease, lease_seconds)
         end.cause = await supervise(run, backend, run.steering)
     return run, end.succeeded
 
 
+class StalledError(QedflowError):
+    """A request was still under way when the time for it ran out."""
+
+
+async def _within(seconds: float, work: Awaitable[T], server: str, run: Run | None = None) -> T:
+    """A client's own timeouts know nothing of the deadline or of a signal, and a trickle never trips them."""
+    task, give_up_at = asyncio.ensure_future(work), time.monotonic() + seconds
+    try:
+        while not (await asyncio.wait([task], timeout=0.25))[0]:
+            if run is not None and run.signalled_at is not None:
+                give_up_at = min(give_up_at, run.signalled_at + AFTER_SIGNAL_SECONDS)
+            if time.monotonic() >= give_up_at:
+                raise StalledError(f"{server} did not answer in time. Run the same command when it does.")
+        return task.result()
+    finally:
+        task.cancel()
+
+
+def _pull(mirror: Mirror) -> None:
+    mirror.pull(past_damage=True)
+    for path, cause in mirror.damaged.items():
+        log.warning("%s", cause)
+        if path != mirror.folder.screening:  # That one is simply made again.
+            write_atomically(path, b"")  # It reads as damaged. A missing one would start its problem anew.
+
+
+def _start_screening(folder: OutputFolder, clock: Clock) -> None:
+    with closing(Journal.in_memory(OPENING)) as journal:
+        journal.append([Status(at=clock.now())])  # The mirror knows it by its first two records.
+        journal.save(folder.screening)
+
+
+async def _release(lease: Lease) -> None:
+    with suppress(StalledError):
+        await _within(1, lease.release(), "PostgreSQL")
+
+
 async def _send_records(mirror: Mirror, lease: Lease) -> None:
     if lease.held:
-        await asyncio.to_thread(mirror.push, last=True)
+        await in_thread(partial(mirror.push, last=True))
 
 
 async def renew_context(run: Run, mirror: Mirror, lease: Lease, owner: str, problem: Problem) -> None:
@@ -117,9 +178,9 @@ async def renew_context(run: Run, mirror: Mirror, lease: Lease, owner: str, prob
         return
     renewing = asyncio.create_task(lease.keep_renewed())
     try:
-        await asyncio.to_thread(mirror.follow, run.folder.journal(problem.stem))
+        await in_thread(mirror.follow, run.folder.journal(problem.stem))
         await asyncio.to_thread(give_context, run.context, run.folder, [problem], run.clock.now())
-        await asyncio.to_thread(mirror.push)
+        await in_thread(mirror.push)
     finally:
         renewing.cancel()
         await lease.release()
@@ -218,6 +279,8 @@ class PoolBackend:
                 await self._api.force_state(request.flow_run.id, Shown("CRASHED", "Crashed", why))
             if cause is INTERRUPTED:
                 log.warning("%s: %s", stem, why)
+                # A segment that was sound when it was read here may not be now.
+                await self._transfer(partial(self._read_journal, self._mirror.verify, stem))
             else:
                 reason = f"{cause.reason} {why}" if cause is KEEPS_DYING else cause.reason
                 self._ended[stem] = cause.model_copy(update={"reason": reason})
@@ -233,29 +296,46 @@ class PoolBackend:
         view, clock, deadline = self._view, self._clock, self._view.manifest.deadline
         # A last look at those under way, which no longer count as live.
         live = (name for name, holder in self._holders.items() if holder.live and name in unfinished)
-        with suppress(S3Error):
-            await self._follow({**self._holders, **dict.fromkeys((*self._requests, *live), Holder(epoch=-1))})
+        holders = {**self._holders, **dict.fromkeys((*self._requests, *live), Holder(epoch=-1))}
+        give_up_at = clock.now() + deadline.time_to_upload(clock.now())
+
+        async def look() -> None:
+            await self._follow(holders)
             await self._read_inbox()
+
+        with suppress(S3Error, StalledError):
+            await _within((give_up_at - clock.now()) / 3, look(), "S3", self._run)
         typeset = (s for s in self._exported if view.problems[s].language is Language.LATEX)
         await self._export({*self._behind(), *(s for s in typeset if not view.folder.pdf(s).exists())})
-        ended, results = self._ended, view.folder.read_results()
+        ended = self._ended
         if clock.now() >= deadline.work_ends_at:
             open_phases = (Phase.PENDING, Phase.RUNNING)
             ended = {p.stem: DEADLINE for p in view.problems.values() if p.phase in open_phases} | ended
-        view.folder.update_results(
+        self._show_ended(ended)
+        self._run.write_last_reports()
+        if clock.now() >= deadline.ends_at:
+            give_up_at = max(give_up_at, clock.now() + deadline.time_to_upload(clock.now()))
+        uploading = self._upload(clock.now() if cause is INTERRUPTED else give_up_at)
+        await _within(give_up_at - clock.now(), uploading, "S3", self._run)
+        with suppress(PrefectUnavailableError, StalledError):
+            await _within(min(give_up_at - clock.now(), 30), self._withdraw(), "Prefect", self._run)
+
+    def _show_ended(self, ended: Mapping[str, Status]) -> None:
+        results = self._view.folder.read_results()
+        self._view.folder.update_results(
             entry.model_copy(update={"state": status.phase, "reason": status.reason})
             for stem, status in ended.items()
-            if (entry := results.entry(view.problems[stem].id)) is not None
+            if (entry := results.entry(self._view.problems[stem].id)) is not None
         )
-        self._run.write_last_reports()
-        give_up_at = clock.now() if cause is INTERRUPTED else deadline.ends_at
-        lease = self._lease
+
+    async def _upload(self, give_up_at: float) -> None:
+        clock, lease = self._clock, self._lease
         stops = (lease.lost, self._run.interrupted)
         await wait_until(
             clock,
             lambda: lease.held or any(s.is_set() for s in stops),
             every=0.1,
-            timeout=give_up_at - clock.now(),
+            timeout=give_up_at - clock.now() - 0.5,  # So that the error names the lease, and not S3.
         )
         if not lease.held:
             raise LeaseLostError("The run's lease could not be renewed. Run the same command to export.")
@@ -271,8 +351,6 @@ class PoolBackend:
             return True
 
         await wait_until(clock, pushed, every=2)
-        with suppress(PrefectUnavailableError, TimeoutError):
-            await asyncio.wait_for(self._withdraw(), max(2, min(deadline.ends_at - clock.now(), 30)))
 
     async def _withdraw(self) -> None:
         """So that a worker that comes later finds nothing to start."""
@@ -311,15 +389,16 @@ class PoolBackend:
             with self._one_transfer:
                 work()
 
-        await asyncio.to_thread(alone)
+        await in_thread(alone)
 
     async def _follow(self, holders: Mapping[str, Holder]) -> None:
         folder = self._view.folder
         changed = [
             name for name, holder in holders.items() if holder.live or holder != self._holders.get(name)
         ]
-        paths = [folder.screening if name == SCREENING else folder.journal(name) for name in changed]
-        await self._transfer(lambda: side_by_side(self._mirror.follow, paths))
+        await self._transfer(lambda: side_by_side(partial(self._read_journal, self._mirror.follow), changed))
+        if SCREENING in changed and not holders[SCREENING].live:  # Its last owner may have met damage.
+            await self._transfer(partial(self._read_journal, self._mirror.verify, SCREENING))
         self._holders = holders
         self._shown_live.close()
         for name in (name for name, holder in holders.items() if holder.live):
@@ -328,6 +407,19 @@ class PoolBackend:
                 folder.screening_lock() if name == SCREENING else folder.problem_lock(name)
             )
         self._view.refresh()
+
+    def _read_journal(self, read: Callable[[Path], None], name: str) -> None:
+        """Damage fails that problem alone. The screening has no answer to lose, and starts again."""
+        seen = self._view.screening if name == SCREENING else self._view.problems[name]
+        try:
+            if seen.damage is None or name == SCREENING:
+                read(seen.journal)
+        except (JournalError, ForkError) as error:
+            log.warning("%s: %s", name, error)
+            if name == SCREENING:
+                _start_screening(self._view.folder, self._clock)
+            else:
+                seen.damage = str(error)
 
     async def _read_inbox(self) -> None:
         try:
@@ -344,22 +436,30 @@ class PoolBackend:
             self._set_aside = count
 
     def _behind(self) -> list[str]:
-        return [s for s in self._view.problems if self._progress(s) != self._exported.get(s, (0, 0, 0))]
+        return [s for s in self._view.problems if self._progress(s) != self._exported.get(s, (0, 0, 0, 0))]
 
     def _progress(self, stem: str) -> tuple[int, ...]:
         problem = self._view.problems[stem]
         addressed = sum(told.problem == problem.id for told in self._instructions)
-        return len(problem.state.statuses), len(problem.state.steps), addressed
+        return len(problem.state.statuses), len(problem.state.steps), addressed, bool(problem.damage)
 
     async def _export(self, stems: Iterable[str]) -> None:
         folder, manifest = self._view.folder, self._view.manifest
         patience = max(1.5, min(20, (manifest.deadline.ends_at - self._clock.now()) / 3))
 
         async def export(stem: str) -> None:
-            # A rejected proof is withdrawn even while no worker is there to journal that.
-            with preview(self._view.problems[stem], self._instructions, self._clock) as recorder:
-                store = FolderStore(folder, stem, recorder.journal)
-                await export_from_journal(store, manifest, self._clock, None, patience)
+            problem = self._view.problems[stem]
+            try:
+                if problem.damage is None:
+                    # A rejected proof is withdrawn even while no worker is there to journal that.
+                    with preview(problem, self._instructions, self._clock) as recorder:
+                        store = FolderStore(folder, stem, recorder.journal)
+                        await export_from_journal(store, manifest, self._clock, None, patience)
+            except JournalError as error:
+                problem.damage = str(error)
+            if problem.damage is not None:
+                cause = self._mirror.damaged.get(problem.journal, problem.damage)
+                self._show_ended({stem: Status(stop=Stop.ERROR, reason=f"{cause} {_AFTER_DAMAGE}")})
             self._exported[stem] = self._progress(stem)
 
         await asyncio.gather(*map(export, stems))

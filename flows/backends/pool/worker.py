@@ -17,7 +17,7 @@ from qedflow.core.chat import Exchange, Load, ReplicaInfo, Request, StreamProgre
 from qedflow.core.clock import Clock, Deadline, SystemClock
 from qedflow.core.config.settings import DEFAULT_ENDPOINT, Endpoint, Settings
 from qedflow.core.config.variables import read_variable
-from qedflow.core.errors import ConfigError, InputError
+from qedflow.core.errors import ConfigError, InputError, JournalError
 from qedflow.core.frozen import sha256
 from qedflow.core.gate.screening import SCREENING, Screening
 from qedflow.core.journal.recorder import Recorder
@@ -202,7 +202,9 @@ async def _try_screening(site: _Site, settings: Settings, transport: Transport) 
                     settings, 0, PausingTransport(transport, lease), broker, recorder, site.clock
                 )
                 found = await _unless_lost(lease, asyncio.create_task(screen_referees(client)), ())
-    except (S3Error, DatabaseUnavailableError, LeaseLostError) as error:
+    except (S3Error, DatabaseUnavailableError, LeaseLostError, JournalError) as error:
         log.warning("The screening has to wait. %s", error)
+        # The coordinator replaces a damaged journal, and a new mirror looks up which is current.
+        site.mirror = Mirror(site.mirror.bucket, site.mirror.folder)
         return None
     return None if lease.lost.is_set() else found
