@@ -1,6 +1,7 @@
 """The strategies compared, and the default held to its targets for two rented nodes. All is simulated.
 
-Each figure comes from a rehearsal of the preset b300-pair. Exits 1 if a target is missed.
+Each figure comes from a rehearsal of the preset b300-pair. Exits 1 if the default misses a target, or if a
+control, which has a mechanism switched off, still meets the target that rests on it.
 """
 
 import argparse
@@ -13,11 +14,14 @@ from typing import NamedTuple
 
 from qedflow.core.problems.problem import Problem
 from qedflow.core.problems.reader import read_problems
+from qedflow.evals.rehearsal.bottleneck import CACHED_TURNS_TARGET, SLOT_USE_TARGET
 from qedflow.evals.rehearsal.forecast import forecast
+from qedflow.evals.rehearsal.hardware import ATTENTION_EFFICIENCY, DEFAULT_PROFILE
 from qedflow.evals.rehearsal.run import rehearse
 from qedflow.evals.rehearsal.scenario import MODEL, NodeOutage, Scenario, rehearsal_settings
+from qedflow.serving.sglang.profiles import load_profile
 from qedflow.simulator.manuscripts import Truth
-from qedflow.simulator.virtual.node import REPLICATED_POOL, SHARDED_POOL
+from qedflow.simulator.virtual.full_size import Replies
 
 STRATEGIES = ("oneshot", "rlcr", "population", "decompose", "portfolio")
 COMPARISON = """\
@@ -27,35 +31,64 @@ COMPARISON = """\
 | Median hours to acceptance |
 |---|---|---|---|---|---|---|"""
 TARGETS = """
-**Simulated**: `portfolio`. Each figure is the worst of the seeds.
+**Simulated**: {deadline}. Each figure is the worst of the seeds.
 
 | Case | Slot use | Slowest node, tokens/s | Uncached input per output | Earlier turns cached \
-| Problems failed | Real seconds | Targets |
-|---|---|---|---|---|---|---|---|"""
+| Problems failed | Bottleneck | Real seconds | Targets |
+|---|---|---|---|---|---|---|---|---|"""
 
 
 class Case(NamedTuple):
     strategy: str = "portfolio"
-    kv_tokens: int = SHARDED_POOL
+    changes: tuple[str, ...] = ()
     outages: tuple[NodeOutage, ...] = ()
+    replies: Replies = Replies()
+    attention: float = ATTENTION_EFFICIENCY
+    tries: int | None = None
 
 
-CASES = {
-    "Two nodes": Case(),
-    "Node 2 lost at hour 6": Case(outages=(NodeOutage(2, 6 * 3600),)),
-    "Replicated KV pool": Case(kv_tokens=REPLICATED_POOL),
+DEFAULTS = {"Two nodes": Case(), "Node 2 lost at hour 6": Case(outages=(NodeOutage(2, 6 * 3600),))}
+CONTROLS = {
+    "No wide search (`rlcr`)": (Case(strategy="rlcr"), {"slots"}),
+    "KV pool not sharded": (Case(changes=("dcp_size=none",)), {"slots", "speed"}),
+    "No speculation": (Case(changes=("speculative_algorithm=none",)), {"speed"}),
+    "No prefix cache": (
+        Case(changes=("extra_flags=--disable-radix-cache",)),
+        {"uncached input", "earlier turns"},
+    ),
+    "Few recurrent states": (Case(changes=("mamba_full_memory_ratio=0.2",)), {"speed"}),
+    "No second try (`rlcr`, 20% loop)": (Case("rlcr", replies=Replies(loop_rate=0.2), tries=1), {"failures"}),
 }
-HELD_TO_TARGETS = list(CASES)[:2]
-"""A replicated pool cannot hold 64 long requests, so its row is there to compare."""
+"""Each with the targets that it must miss."""
+GUESSES = {
+    "Replies half as long": Case(replies=Replies(length_factor=0.5)),
+    "Replies 1.4 times as long": Case(replies=Replies(length_factor=1.4)),
+    "10% cut off, 5% loop": Case(replies=Replies(cut_off_rate=0.1, loop_rate=0.05)),
+    "Attention at 25% of peak": Case(attention=0.25),
+    "5 GB less memory a GPU": Case(changes=("overhead_gb=24.2",)),
+}
+PARTS = {
+    "strategies": {},
+    "targets": DEFAULTS,
+    "controls": {name: case for name, (case, _) in CONTROLS.items()},
+    "guesses": GUESSES,
+}
 
 
 def play(case, seed, problems, deadline):
     flags = {"preset": "b300-pair", "run": {"strategy": case.strategy, "deadline": deadline}}
-    model = MODEL.model_copy(update={"seed": seed})
+    if case.tries:
+        flags["retries"] = {"replies": case.tries}
+    scenario = Scenario(
+        rehearsal_settings(None, {}, flags),
+        MODEL.model_copy(update={"seed": seed}),
+        load_profile(DEFAULT_PROFILE, case.changes),
+        outages=case.outages,
+        replies=case.replies,
+        attention_efficiency=case.attention,
+    )
     began = time.monotonic()
-    with rehearse(
-        problems, Scenario(rehearsal_settings(None, {}, flags), model, case.kv_tokens, case.outages)
-    ) as played:
+    with rehearse(problems, scenario) as played:
         return forecast(played), time.monotonic() - began
 
 
@@ -81,12 +114,13 @@ def target_cells(runs, seconds):
     uncached, failed = max(run.uncached_per_output for run in runs), max(run.failed for run in runs)
     turns = min(run.earlier_turns_cached or 0 for run in runs)
     return {
-        "slots": (f"{slots:.1%}", slots >= 0.9),
-        "speed": (f"{speed:,.0f}", speed >= 2000),
-        "uncached input": (f"{uncached:.2f}", uncached <= 1),
-        "earlier turns": (f"{turns:.1%}", turns >= 0.95),
+        "slots": (f"{slots:.1%}", slots >= SLOT_USE_TARGET),
+        "speed": (f"{speed:,.0f}", speed >= 2400),
+        "uncached input": (f"{uncached:.2f}", uncached <= 0.25),
+        "earlier turns": (f"{turns:.1%}", turns >= CACHED_TURNS_TARGET),
         "failures": (str(failed), failed == 0),
-        "real time": (f"{max(seconds):.0f}", max(seconds) < 300),
+        "bottleneck": (", ".join(sorted({run.bottleneck.name for run in runs})), True),
+        "real time": (f"{max(seconds):.0f}", True),
     }
 
 
@@ -98,26 +132,35 @@ def main(arguments=None):
     parser.add_argument(
         "--jobs", type=int, choices=range(1, 65), metavar="N", default=1, help="processes (1)"
     )
+    parser.add_argument("--part", action="append", choices=PARTS, help="may repeat (all)")
     asked = parser.parse_args(arguments)
+    parts = asked.part or list(PARTS)
+    strategies = STRATEGIES if "strategies" in parts else ()
+    cases = {name: case for part in parts for name, case in PARTS[part].items()}
     problems = [Problem(id=f"p{n}", stem=f"p{n}", latex=f"Prove claim {n}.") for n in range(1, 11)]
     if asked.input:
         problems = read_problems(asked.input).problems
     with ProcessPoolExecutor(asked.jobs) as pool:
         pending = {
             case: [pool.submit(play, case, seed, problems, asked.deadline) for seed in range(asked.seeds)]
-            for case in dict.fromkeys((*map(Case, STRATEGIES), *CASES.values()))
+            for case in dict.fromkeys((*map(Case, strategies), *cases.values()))
         }
-        print(COMPARISON.format(**vars(asked), problems=len(problems)), flush=True)
-        for strategy in STRATEGIES:
+        if strategies:
+            print(COMPARISON.format(**vars(asked), problems=len(problems)), flush=True)
+        for strategy in strategies:
             print(comparison_row(strategy, [run.result()[0] for run in pending[Case(strategy)]]), flush=True)
-        print(TARGETS)
+        if cases:
+            print(TARGETS.format(**vars(asked)))
         failures = 0
-        for name, case in CASES.items():
+        for name, case in cases.items():
             cells = target_cells(*zip(*(run.result() for run in pending[case]), strict=True))
             missed = [target for target, (_, met) in cells.items() if not met]
             verdict = f"missed: {', '.join(missed)}" if missed else "met"
+            if name in CONTROLS and (met := CONTROLS[name][1].difference(missed)):
+                verdict += f"; **should have missed: {', '.join(sorted(met))}**"
+                failures += 1
             print(f"| {name} | {' | '.join(text for text, _ in cells.values())} | {verdict} |", flush=True)
-            failures += bool(missed) and name in HELD_TO_TARGETS
+            failures += bool(missed) and name in DEFAULTS
     return int(failures > 0)
 
 

@@ -29,6 +29,7 @@ from qedflow.core.errors import InputError
 
 if TYPE_CHECKING:
     from qedflow.evals.rehearsal.forecast import Forecast
+    from qedflow.serving.sglang.profiles import Profile
 
 
 def rehearse(
@@ -46,8 +47,18 @@ def rehearse(
         list[str] | None,
         typer.Option(metavar="NODE@TIME[+LENGTH]", help="Lose a node, such as 2@6h or 1@6h+15m. May repeat."),
     ] = None,
+    profile: Annotated[
+        str | None, typer.Option(help="The nodes' launch profile. Default: the inventory's, or b300-wide.")
+    ] = None,
+    inventory: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Take the profile from this inventory.")
+    ] = None,
+    changes: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Change a setting of the profile. May repeat."),
+    ] = None,
     kv_tokens: Annotated[
-        int | None, typer.Option(min=1, help="Each node's KV pool. Default: 10700000, as with --dcp-size 8.")
+        int | None, typer.Option(min=1, help="Each node's KV pool, in place of the profile's estimate.")
     ] = None,
     solve_rate: Annotated[float | None, typer.Option(help="The share of solvable problems (0.6).")] = None,
     miss_rate: Annotated[float | None, typer.Option(help="How often a referee misses a flaw (0.4).")] = None,
@@ -84,7 +95,8 @@ def rehearse(
     scenario = Scenario(
         rehearsal_settings(find_config(config, os.environ), os.environ, flags),
         MODEL.model_copy(update={"seed": seed, **rates}),
-        kv_tokens or Scenario.kv_tokens,
+        _profile(profile, inventory, changes or []),
+        kv_tokens,
         tuple(map(NodeOutage.parse, outage or ())),
     )
     problem_set = read_problems(input, scenario.settings.input, repair=scenario.settings.run.contest)
@@ -112,6 +124,16 @@ def rehearse(
     if folder is not None:
         print(f"The simulated run and its report.html are in {folder.root}", file=sys.stderr)
     raise typer.Exit(int(figures.failed > 0 and not scenario.settings.run.contest))
+
+
+def _profile(name: str | None, inventory: Path | None, changes: list[str]) -> "Profile":
+    from qedflow.evals.rehearsal.hardware import DEFAULT_PROFILE
+    from qedflow.infra.nodes.inventory import load_inventory
+    from qedflow.serving.sglang.profiles import load_profile
+
+    if inventory and not (name := name or load_inventory(inventory).profile):
+        raise InputError(f"{inventory} names no profile. Give --profile, as you would to qedflow nodes up.")
+    return load_profile(name or DEFAULT_PROFILE, changes)
 
 
 def _rates(**given: float | None) -> dict[str, float]:
@@ -145,7 +167,7 @@ def _show(figures: "Forecast") -> None:
         f"accepted, {figures.wrongly_accepted} wrongly.",
         *(
             f"Node {number}: {node.slot_use:.0%} of {node.slots} slots busy, {node.tokens_per_s:,.0f} output "
-            f"tokens/s, {node.retractions:,} retractions."
+            f"tokens/s, {node.kv_use:.0%} of the KV pool held, {node.retractions:,} retractions."
             for number, node in enumerate(figures.nodes, 1)
         ),
         f"Attempts: {', '.join(f'{count:,} {name}' for name, count in figures.attempts.items()) or 'none'}.",
@@ -159,6 +181,8 @@ def _show(figures: "Forecast") -> None:
     lines.append(
         f"Cost: {usd_text(figures.token_usd)} by the token, {usd_text(figures.gpu_usd)} by GPU-hour."
     )
+    if found := figures.bottleneck:
+        lines.append(f"Bottleneck: {found.name.replace('_', ' ')}. {found.evidence} {found.cure}")
     for line in (*lines, ""):
         say(console, line)
     for assumption in figures.assumptions:

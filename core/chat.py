@@ -200,6 +200,9 @@ class ReplicaInfo(Frozen):
     context_limit: int | None = None
     slots: int | None = None
     """The request cap in force, where the server tells."""
+    kv_tokens: int | None = None
+    states: int | None = None
+    """SGLang's pools, of tokens and of a hybrid model's recurrent states."""
     sglang: bool = False
     simulated: bool = False
 

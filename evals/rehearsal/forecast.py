@@ -8,6 +8,7 @@ from qedflow.core.frozen import Frozen
 from qedflow.core.gate.outcomes import ProblemOutcome
 from qedflow.core.journal.records import Attempt, Phase, Stop
 from qedflow.core.output.results import Answer, explain
+from qedflow.evals.rehearsal.bottleneck import Bottleneck, find_bottleneck
 from qedflow.evals.rehearsal.run import Rehearsal, RehearsedProblem
 from qedflow.reports.data.results import current_result
 from qedflow.simulator.manuscripts import Truth, read_truth
@@ -21,6 +22,12 @@ class NodeUse(Frozen):
     slots: int
     hours: float
     slot_use: float
+    kv_tokens: int
+    kv_use: float
+    """The share of the KV pool that running requests held, on average."""
+    states: int | None
+    prefill_share: float
+    """Of its time."""
     tokens_per_s: float
     most_requests: int
     retractions: int
@@ -52,6 +59,9 @@ class Forecast(Frozen):
     failed: int
     earlier_turns_cached: float | None
     """None if no conversation continued."""
+    bottleneck: Bottleneck | None
+    """None without a rented node."""
+    profile: str
     strategy: str
     hours: float
     attempts: dict[Outcome, int]
@@ -79,20 +89,23 @@ def forecast(rehearsal: Rehearsal) -> Forecast:
     problems = tuple(_outcome(rehearsed, rehearsal) for rehearsed in rehearsal.problems)
     hours = (rehearsal.ended_at - rehearsal.deadline.started_at) / 3600
     gpu_hours, gpu_usd = _rent(settings, hours)
+    slot_use = _ratio(
+        sum(node.meter.busy_slot_seconds for node in rehearsal.nodes.values()),
+        sum(node.meter.seconds * node.hardware.slots for node in rehearsal.nodes.values()),
+    )
+    kv_use = max((node.kv_use for node in nodes), default=0)
+    turns = _ratio(traffic.earlier_turns_cached, traffic.earlier_turns) if traffic.earlier_turns else None
     return Forecast(
-        slot_use=_ratio(
-            sum(node.meter.busy_slot_seconds for node in rehearsal.nodes.values()),
-            sum(node.meter.seconds * node.hardware.slots for node in rehearsal.nodes.values()),
-        ),
+        slot_use=slot_use,
         node_tokens_per_s=min((node.tokens_per_s for node in nodes), default=0),
         cache_share=_ratio(cached, read),
         uncached_per_output=_ratio(read - cached, written),
         accepted=sum(problem.answer is Answer.ACCEPTED for problem in problems),
         wrongly_accepted=sum(problem.truth not in (None, Truth.SOUND) for problem in problems),
         failed=sum(problem.state is Phase.FAILED for problem in problems),
-        earlier_turns_cached=(
-            _ratio(traffic.earlier_turns_cached, traffic.earlier_turns) if traffic.earlier_turns else None
-        ),
+        earlier_turns_cached=turns,
+        bottleneck=find_bottleneck(rehearsal.scenario, slot_use, kv_use, turns) if nodes else None,
+        profile=rehearsal.scenario.profile.name,
         strategy=settings.run.strategy,
         hours=round(hours, 3),
         attempts=dict(Counter(attempt.outcome for attempt in attempts).most_common()),
@@ -116,6 +129,10 @@ def _node_use(url: str, node: VirtualNode) -> NodeUse:
         slots=node.hardware.slots,
         hours=_ratio(meter.seconds, 3600),
         slot_use=_ratio(meter.busy_slot_seconds, meter.seconds * node.hardware.slots),
+        kv_tokens=node.hardware.kv_tokens,
+        kv_use=_ratio(meter.held_token_seconds, meter.seconds * node.hardware.kv_tokens),
+        states=node.hardware.states,
+        prefill_share=_ratio(meter.prefill_seconds, meter.seconds),
         tokens_per_s=round(_ratio(meter.output_tokens, meter.seconds), 1),
         most_requests=meter.most_requests,
         retractions=meter.retractions,

@@ -71,7 +71,9 @@ class Rehearsal:
         self.nodes = {url: VirtualNode(hardware) for url, hardware in scenario.nodes.items()}
         urls = [url for endpoint in self._settings.endpoints.values() for url in endpoint.base_url]
         servers = {url: self.nodes.get(url) or VirtualNode(HOSTED_API) for url in urls}
-        self.transport = VirtualTransport(servers, scenario.model, self._settings.timeouts, self.clock)
+        self.transport = VirtualTransport(
+            servers, scenario.model, scenario.replies, self._settings.timeouts, self.clock
+        )
         self.screening = self._record(OPENING)
         self.problems = [
             RehearsedProblem(

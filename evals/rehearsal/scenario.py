@@ -1,7 +1,8 @@
 """What a rehearsal assumes: the user's settings, with made-up values for what they lack, and the servers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,13 @@ from qedflow.core.config.settings import DEFAULT_ENDPOINT, Settings
 from qedflow.core.config.toml_file import read_toml
 from qedflow.core.durations import format_duration, parse_duration
 from qedflow.core.errors import InputError
+from qedflow.evals.rehearsal.hardware import ATTENTION_EFFICIENCY, DEFAULT_PROFILE, hardware_of
 from qedflow.flows.strategies.registry import find_strategy
 from qedflow.flows.strategies.rlcr import agent
+from qedflow.serving.sglang.profiles import Profile, load_profile
 from qedflow.simulator.options import Options
 from qedflow.simulator.virtual import full_size
-from qedflow.simulator.virtual.node import SHARDED_POOL, Hardware
+from qedflow.simulator.virtual.node import Hardware
 from qedflow.simulator.virtual.transport import HOSTED_API
 
 DEFAULT_PRESET = "b300-pair"
@@ -51,38 +54,45 @@ class NodeOutage:
 class Scenario:
     settings: Settings
     model: Options = MODEL
-    kv_tokens: int = SHARDED_POOL
+    profile: Profile = field(default_factory=lambda: load_profile(DEFAULT_PROFILE))
+    kv_tokens: int | None = None
+    """In place of the profile's estimate."""
     outages: tuple[NodeOutage, ...] = ()
+    replies: full_size.Replies = field(default_factory=full_size.Replies)
+    attention_efficiency: float = ATTENTION_EFFICIENCY
 
     def __post_init__(self) -> None:
         if find_strategy(self.settings.run.strategy) is agent:
             raise InputError("An agent runs in real time. Try it against qedflow simulate instead.")
+        nodes = self.nodes  # A profile that would not start is refused here.
         for outage in self.outages:
-            if not 1 <= outage.node <= len(self.nodes):
+            if not 1 <= outage.node <= len(nodes):
                 raise InputError(
-                    f"--outage names node {outage.node}, and the settings have {len(self.nodes)} rented "
+                    f"--outage names node {outage.node}, and the settings have {len(nodes)} rented "
                     "replicas. They are numbered from 1."
                 )
+
+    @cached_property
+    def hardware(self) -> Hardware:
+        return hardware_of(self.profile, self.kv_tokens, self.attention_efficiency)
 
     @property
     def nodes(self) -> dict[str, Hardware]:
         """The rented replicas, by address. Two endpoints may name one."""
         endpoints = [self.settings.endpoints[name] for name in self.settings.endpoints_in_use]
-        slots: dict[str, int] = {}
-        for endpoint in endpoints:
-            for url in endpoint.base_url if endpoint.rented else ():
-                slots[url] = max(slots.get(url, 0), endpoint.slots or Hardware.slots)
-        return {url: Hardware(slots=count, kv_tokens=self.kv_tokens) for url, count in slots.items()}
+        return {url: self.hardware for endpoint in endpoints if endpoint.rented for url in endpoint.base_url}
 
     @property
     def assumptions(self) -> tuple[str, ...]:
-        node, model, (least, most) = Hardware(), self.model, full_size.OUTPUT_TOKENS
+        node, model, (least, most) = self.hardware, self.model, full_size.ATTEMPT_TOKENS
         rented = (
-            f"A rented replica is Kimi K3 on 8 B300s. A step takes {node.fixed_ms} ms and "
-            f"{node.per_token_ms} ms per verified token, and accepts {node.accepted_per_step} tokens of a "
-            f"block of {node.block}. That was measured on short prompts, and flatters long ones.",
-            f"Prefill runs at {node.prefill_per_s:,.0f} tokens/s, and holds up decoding. Running requests "
-            f"and the prefix cache share a KV pool of {self.kv_tokens:,} tokens.",
+            f"A rented replica runs the profile {self.profile.name}: {node.slots} slots, a KV pool of "
+            f"{node.kv_tokens:,} tokens and {node.states or 'no limit on'} recurrent states.",
+            f"Its speeds are those of Kimi K3 on 8 B300s. A step takes {node.fixed_ms} ms, "
+            f"{node.per_token_ms} ms per verified token and, as a guess, "
+            f"{node.per_context_token_ms * 1e6:.1f} ms per million tokens of context. It accepts "
+            f"{node.accepted_per_step:.1f} tokens. Prefill runs at {node.prefill_per_s:,.0f} tokens/s, and "
+            "holds up decoding.",
         )
         hosted = f"A metered endpoint has no queue, and writes {HOSTED_API.speed(1):.0f} tokens/s a call."
         metered = any(not self.settings.endpoints[name].rented for name in self.settings.endpoints_in_use)
@@ -90,9 +100,10 @@ class Scenario:
             *(rented if self.nodes else ()),
             *([hosted] if metered else []),
             "A cache hit needs the same prefix, and a state saved at a request's end or a known branch.",
-            f"An answer takes {least:,} to {most:,} output tokens, and a manuscript counts as "
-            f"{full_size.MANUSCRIPT_TOKENS:,}. If Python is offered, {full_size.TOOL_USE:.0%} of answers "
-            "use it.",
+            f"An attempt at a proof takes {least:,} to {most:,} output tokens. As guesses: checks take "
+            f"fewer, a manuscript counts as {full_size.MANUSCRIPT_TOKENS:,}, {full_size.TOOL_USE:.0%} of "
+            f"answers use Python if it is offered, {self.replies.cut_off_rate:.0%} of replies are cut off "
+            f"and {self.replies.loop_rate:.0%} loop.",
             f"A problem is solvable with a chance of {model.solve_rate:.0%}. Referees miss "
             f"{model.miss_rate:.0%} of flaws and object to {model.false_alarm_rate:.0%} of sound proofs, "
             f"independently. Adjudicators err {model.adjudicator_error:.0%} of the time. Seed {model.seed}.",
@@ -105,7 +116,7 @@ def rehearsal_settings(path: Path | None, environ: Mapping[str, str], flags: Map
     given = {variable.key: variable.value for variable in variables_in_force(path, environ, flags)}
     file = read_toml(path) if path else {}
     for name, table in (*file.get("endpoints", {}).items(), *flags.get("endpoints", {}).items()):
-        given |= {("endpoints", name, field): value for field, value in table.items()}
+        given |= {("endpoints", name, key): value for key, value in table.items()}
     names = sorted({key[1] for key in given if key[0] == "endpoints" and len(key) > 2}) or [DEFAULT_ENDPOINT]
     endpoints = {}
     for number, name in enumerate(names):

@@ -29,6 +29,7 @@ from qedflow.serving.smoke_test.endpoint_checks import (
     Advice,
     identify_server,
     judge_access,
+    judge_capacity,
     judge_context,
     judge_model,
     judge_slots,
@@ -160,6 +161,7 @@ async def examine_replica(settings: Settings, transport: Transport, name: str, u
             judge_model(probe, endpoint),
             judge_context(client.context_limit, advice, max_tokens, history),
             judge_slots(probe, endpoint),
+            *judge_capacity(probe, endpoint),
             *tried,
         ]
     place = {"endpoint": name, "replica": url, "simulated": simulated}

@@ -10,7 +10,7 @@ from qedflow.serving.sglang.profiles import Profile
 
 SPECULATIVE_CAP = 48
 """What SGLang makes the request cap when speculation is on and the flag is unset."""
-_STATES_NEEDED = 5
+STATES_NEEDED = 5
 """Recurrent states that one running request reserves, with the prefix cache and the overlap scheduler."""
 _STATE_RATIO = 0.9
 _MEMORY_FRACTION = 0.85
@@ -41,6 +41,8 @@ class GpuMemory(Frozen):
 
     usable_gb: float
     weights_gb: float
+    """With what else is taken before the pools are made."""
+    states: int | None
     states_gb: float
     kv_tokens: int | None
     most_requests: int | None
@@ -59,30 +61,39 @@ def state_pool(profile: Profile) -> int | None:
     return None
 
 
+def token_bytes(profile: Profile) -> float | None:
+    """What one token of context takes on each GPU."""
+    if not profile.kv_bytes_per_token:
+        return None
+    narrow = (profile.kv_cache_dtype or "").startswith("fp8")
+    each = (
+        profile.kv_bytes_per_token / (2 if narrow else 1) / (profile.pp_size or 1) / (profile.dcp_size or 1)
+    )
+    return each + (profile.draft_kv_bytes_per_token if profile.speculative_algorithm else 0)
+
+
 def estimate_memory(profile: Profile) -> GpuMemory | None:
     if profile.gpu_memory_gb is None or profile.weights_gb is None:
         return None
     stages = profile.pp_size or 1
     gpus = profile.tp_size * stages
     usable = profile.gpu_memory_gb * (profile.mem_fraction_static or _MEMORY_FRACTION)
-    weights = profile.weights_gb / gpus
+    weights = profile.weights_gb / gpus + profile.overhead_gb
     free = max(usable - weights, 0.0)
-    states_gb, most_requests = 0.0, None
+    states, states_gb, most_requests = None, 0.0, None
     if profile.state_mb:
         one = profile.state_mb / 1000 / gpus
         ratio = profile.mamba_full_memory_ratio or _STATE_RATIO
         states = state_pool(profile) or int(free * ratio / (1 + ratio) / one)
-        states_gb, most_requests = states * one, states // _STATES_NEEDED
+        states_gb, most_requests = states * one, states // STATES_NEEDED
     tokens = profile.max_total_tokens
-    if profile.kv_bytes_per_token:
-        narrow = (profile.kv_cache_dtype or "").startswith("fp8")
-        each = profile.kv_bytes_per_token / (2 if narrow else 1) / stages / (profile.dcp_size or 1)
-        each += profile.draft_kv_bytes_per_token if profile.speculative_algorithm else 0
+    if each := token_bytes(profile):
         fitting = int(max(free - states_gb, 0) * 1e9 / each)
         tokens = min(fitting, tokens or fitting)
     return GpuMemory(
         usable_gb=usable,
         weights_gb=weights,
+        states=states,
         states_gb=states_gb,
         kv_tokens=tokens,
         most_requests=most_requests,
@@ -184,7 +195,7 @@ def _memory_warnings(profile: Profile, demand: Demand) -> Iterator[str]:
     if cap and memory.most_requests is not None and memory.most_requests < cap:
         yield (
             f"The pool of recurrent states admits about {memory.most_requests} requests, below the cap of "
-            f"{cap}. Set states_per_request={_STATES_NEEDED} and mamba_full_memory_ratio=none."
+            f"{cap}. Set states_per_request={STATES_NEEDED} and mamba_full_memory_ratio=none."
         )
     running = min(filter(None, (demand.slots, cap)), default=None)
     if running and demand.context_tokens and running * demand.context_tokens > memory.kv_tokens:

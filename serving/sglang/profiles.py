@@ -86,6 +86,8 @@ class Profile(ServerFlags):
     dist_port: Port = 20000
     gpu_memory_gb: PositiveFloat | None = None
     weights_gb: PositiveFloat | None = None
+    overhead_gb: Annotated[float, Field(ge=0, le=10**6)] = 0
+    """What else is taken on each GPU before the pools are made."""
     kv_bytes_per_token: Count | None = None
     """On each GPU, at 16 bits, before pipeline or context parallelism divides it."""
     draft_kv_bytes_per_token: NonNegativeInt = 0

@@ -12,6 +12,8 @@ from qedflow.core.config.settings import DEFAULT_ENDPOINT, Endpoint
 from qedflow.core.diagnosis import Diagnosis, failure, ok, warning
 from qedflow.serving.client.preflight import Probe
 from qedflow.serving.client.replicas import DEFAULT_SLOTS
+from qedflow.serving.sglang.capacity import KV_CURE, STATES_CURE, TOKENS_PER_SLOT
+from qedflow.serving.sglang.profile_checks import STATES_NEEDED
 from qedflow.serving.transport.connections import (
     NETWORK_ERRORS,
     Connections,
@@ -226,3 +228,25 @@ def judge_slots(probe: Probe, endpoint: Endpoint) -> Diagnosis:
     if slots < cap and endpoint.rented:
         return warning("slots", f"{message} Rented slots would stand idle.", f"Set {setting} = {cap}.")
     return ok("slots", message)
+
+
+def judge_capacity(probe: Probe, endpoint: Endpoint) -> list[Diagnosis]:
+    """Whether a rented server's memory can keep its slots busy. Nothing, if it does not tell."""
+    tokens, states = probe.info.kv_tokens, probe.info.states
+    if not (endpoint.rented and tokens):
+        return []
+    slots = min(filter(None, (endpoint.slots, probe.info.slots)), default=DEFAULT_SLOTS)
+    each = min(TOKENS_PER_SLOT, probe.info.context_limit or TOKENS_PER_SLOT)
+    if (fitting := tokens // each) < slots:
+        message = (
+            f"The KV pool is the bottleneck: its {tokens:,} tokens hold about {fitting} requests of "
+            f"{each:,} tokens, so the rest of the {slots} slots would stand idle."
+        )
+        return [warning("capacity", message, f"{KV_CURE} Try it first with qedflow rehearse --kv-tokens.")]
+    if states and (admitted := states // STATES_NEEDED) == slots < (endpoint.slots or 0):
+        message = (
+            f"Recurrent states are the bottleneck: its {states} admit {admitted} requests, and the run has "
+            f"{endpoint.slots} slots."
+        )
+        return [warning("capacity", message, STATES_CURE)]
+    return [ok("capacity", f"Its KV pool holds {tokens // slots:,} tokens for each of {slots} slots.")]

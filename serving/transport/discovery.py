@@ -49,7 +49,7 @@ class Discovery:
                 if self._llama_cpp:
                     info = await self._with_properties(info)
                 elif info.sglang or (self._endpoint.rented and info.outcome is Outcome.OK):
-                    info = info.model_copy(update={"slots": await self._request_cap()})
+                    info = info.model_copy(update=await self._capacity())
                 if unlisted or hosted:
                     info = await self._try_route(info)
         return info
@@ -114,14 +114,18 @@ class Discovery:
         slots = sum(_counts([body.get("total_slots")])) or None
         return info.model_copy(update={"slots": slots, "context_limit": min(windows, default=None)})
 
-    async def _request_cap(self) -> int | None:
+    async def _capacity(self) -> dict[str, int | None]:
         body = parse_json((await self._ask(f"{server_root(self._replica)}/server_info")).body)
         if not isinstance(body, dict):
-            return None
+            return {}
         states = body.get("internal_states")
         ranks = [state for state in states if isinstance(state, dict)] if isinstance(states, list) else []
         in_force = sum(_counts(rank.get("effective_max_running_requests_per_dp") for rank in ranks))
-        return in_force or sum(_counts([body.get("max_running_requests")])) or None
+        return {
+            "slots": in_force or sum(_counts([body.get("max_running_requests")])) or None,
+            "kv_tokens": sum(_counts([body.get("max_total_num_tokens")])) * max(len(ranks), 1) or None,
+            "states": sum(_counts([body.get("max_mamba_cache_size")])) or None,
+        }
 
     async def _try_route(self, info: ReplicaInfo) -> ReplicaInfo:
         """An empty body is refused for the key, for the path, or, if both are right, for being empty."""

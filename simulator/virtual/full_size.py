@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from qedflow.core.chat import Message, Request, ToolCall
 from qedflow.simulator.calls import TOKENS_PER_MESSAGE, SimulatedCall, count_tokens, seeded_rng
@@ -11,7 +12,17 @@ from qedflow.simulator.model import think
 from qedflow.simulator.options import Options
 from qedflow.simulator.virtual.kv_pool import Piece
 
-OUTPUT_TOKENS = (20_000, 90_000)
+ATTEMPT_TOKENS = (19_000, 92_000)
+"""The range of Kimi K3's nine single answers in First Proof Batch 3. The other lengths are guesses."""
+_LENGTHS = {
+    ATTEMPT_TOKENS: ("solve", "lemma", "formalise"),
+    (10_000, 40_000): ("plan", "partial", "polish", "reprove"),
+    (5_000, 30_000): ("review", "lemma_review", "referee", "grade"),
+    (3_000, 15_000): ("adjudicate", "repair_check", "sanity", "computation", "compare", "plant", "vacuity"),
+    (1_000, 6_000): ("scope", "citations", "source", "recall", "match", "exposition", "fidelity", "faithful"),
+    (300, 2_000): ("claim", "clauses", "back_translate", "lean_answer"),
+}
+OUTPUT_TOKENS = {role: span for span, roles in _LENGTHS.items() for role in roles}
 MANUSCRIPT_TOKENS = 8_000
 TOOL_RESULT_TOKENS = 1_000
 TOOL_USE = 0.3
@@ -22,12 +33,23 @@ _REASONING = re.compile(r"Simulated reasoning, which stands for ([0-9]+) tokens\
 _SHARED_PREFIX_END = re.compile(r"</(?:problem|manuscript)>")
 
 
-def reply_to(options: Options, model: str, request: Request) -> Message:
+@dataclass(frozen=True)
+class Replies:
+    """How replies go wrong, and how long they are. All are guesses."""
+
+    length_factor: float = 1.0
+    cut_off_rate: float = 0.02
+    """The share of attempts that think on until ``max_tokens``."""
+    loop_rate: float = 0.01
+    """The share that start to repeat themselves, somewhere on the way."""
+
+
+def reply_to(options: Options, model: str, request: Request, length_factor: float) -> Message:
     """The next turn, before ``max_tokens`` cuts it. The turns of one answer share its length."""
     later = _TURN.search(request.task)
     task, turn = (request.task[: later.start()], int(later[1])) if later else (request.task, 1)
     rng = seeded_rng(options.seed, "size", request.problem, task)
-    tokens = rng.randint(*OUTPUT_TOKENS)
+    tokens = int(length_factor * rng.randint(*OUTPUT_TOKENS.get(request.role, ATTEMPT_TOKENS)))
     computes = rng.random() < TOOL_USE and any(tool.name == "python" for tool in request.tools)
     turns = 1 + (rng.randint(1, MOST_TOOL_TURNS) if computes else 0)
     if turn < turns and (turn == 1 or request.messages[-1].role == "tool"):

@@ -1,8 +1,9 @@
 """A virtual node's prefix cache: a tree of prompt pieces, kept by K3's rule for recurrent states."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 PREFILL_GRID = 64
@@ -39,6 +40,8 @@ class KvPool:
         """Of ``tokens``, those that running requests use. A shared prefix counts once."""
         self._stored: dict[bytes, _CachedPiece] = {}
         self._idle: OrderedDict[bytes, None] = OrderedDict()
+        self._states: OrderedDict[bytes, None] = OrderedDict()
+        """The pieces that have a saved state, least recently used first."""
 
     def match(self, prompt: Sequence[Piece]) -> Match:
         cached = hit = seen = 0
@@ -77,8 +80,25 @@ class KvPool:
     def save_state(self, prefix: Sequence[Piece], grid: int) -> None:
         if prefix:
             stored = self._stored[prefix[-1].name]
-            stored.resumes_at = stored.resumes_at or sum(piece.tokens for piece in prefix) // grid * grid
+            stored.resumes_at = max(stored.resumes_at, sum(piece.tokens for piece in prefix) // grid * grid)
+            if stored.resumes_at:
+                self._states[prefix[-1].name] = None
+                self.use_state(prefix)
+
+    def use_state(self, prefix: Sequence[Piece]) -> None:
+        """Only the state at its end counts as used, and not those before it."""
+        if prefix:
+            self._states.move_to_end(prefix[-1].name)
 
     def evict_to(self, tokens: float) -> None:
         while self.tokens > tokens and self._idle:
-            self.tokens -= self._stored.pop(self._idle.popitem(last=False)[0]).tokens
+            name, _ = self._idle.popitem(last=False)
+            self.tokens -= self._stored.pop(name).tokens
+            self._states.pop(name, None)
+
+    def evict_states_to(self, count: int, in_use: Collection[bytes]) -> None:
+        """Tokens that have lost their state stay, and give no hit."""
+        spare = (name for name in self._states if name not in in_use)
+        for name in list(islice(spare, max(len(self._states) - count, 0))):
+            del self._states[name]
+            self._stored[name].resumes_at = 0

@@ -1,6 +1,7 @@
 """An inference server in virtual time. It wakes only when a prefill or a reply ends, or its pool fills."""
 
 import asyncio
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -8,8 +9,9 @@ from dataclasses import dataclass, field
 
 from qedflow.simulator.virtual.kv_pool import DECODE_GRID, PREFILL_GRID, KvPool, Piece
 
-SHARDED_POOL = 10_700_000
-REPLICATED_POOL = 1_800_000
+_OWN_STATES = 3
+"""A running request's live recurrent state, and the two that SGLang's overlap scheduler tracks it in."""
+_PREFILL_CHUNK = 16_384
 _ADMISSION_HEADROOM = 2048
 """Tokens of room that each running request must have for another to be let in."""
 _RETRACTION_HEADROOM = 64
@@ -19,20 +21,37 @@ _CRUMB = 1e-3
 
 @dataclass(frozen=True)
 class Hardware:
-    """By default, Kimi K3 on 8 B300s."""
+    """By default, the speeds of Kimi K3 on 8 B300s with short prompts, and memory without end."""
 
     slots: int = 64
-    kv_tokens: int = SHARDED_POOL
+    kv_tokens: int = 10**12
     fixed_ms: float = 25.6
     per_token_ms: float = 0.089
     block: int = 3
     accepted_per_step: float = 2.3
     prefill_per_s: float = 16_000
+    per_context_token_ms: float = 0.0
+    """What each token that a running request holds adds to a step."""
+    states: int | None = None
+    """The pool of recurrent states, which running requests and the prefix cache share."""
+    prefix_cache: bool = True
+    saves_every_chunk: bool = False
+    """SGLang's checkpoint level 3."""
 
-    def speed(self, running: int) -> float:
-        """Output tokens a second for each of this many requests."""
+    def speed(self, running: int, context: float = 0) -> float:
+        """Output tokens a second for each of this many requests, which hold ``context`` tokens in all."""
         step_ms = self.fixed_ms + self.per_token_ms * (self.block + 1) * running
-        return 1000 * self.accepted_per_step / step_ms
+        return 1000 * self.accepted_per_step / (step_ms + self.per_context_token_ms * context)
+
+    def seconds_for(self, tokens: float, running: int, context: float) -> float:
+        """Until each request has written this many more. Steps lengthen evenly, so the middle one counts."""
+        return tokens / self.speed(running, context + running * tokens / 2)
+
+    def tokens_in(self, seconds: float, running: int, context: float) -> float:
+        """The inverse of ``seconds_for``."""
+        first = 1 / self.speed(running, context)
+        growth = self.per_context_token_ms * running / (1000 * self.accepted_per_step)
+        return 2 * seconds / (first + math.sqrt(first**2 + 2 * growth * seconds))
 
 
 @dataclass(eq=False)
@@ -51,6 +70,12 @@ class VirtualRequest:
     unfilled: int = 0
     """Prompt tokens that it has room for, and that are not in the tree yet."""
     to_prefill: float = 0.0
+    state: bytes | None = None
+    """The piece whose saved state it keeps from eviction."""
+    prompt_tokens: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.prompt_tokens = _length(self.prompt)
 
 
 @dataclass
@@ -60,6 +85,9 @@ class Meter:
     on: bool = True
     seconds: float = 0.0
     busy_slot_seconds: float = 0.0
+    held_token_seconds: float = 0.0
+    """Of the KV pool, by running requests."""
+    prefill_seconds: float = 0.0
     output_tokens: float = 0.0
     retractions: int = 0
     most_requests: int = 0
@@ -74,6 +102,7 @@ class VirtualNode:
         self._decoding: list[VirtualRequest] = []
         self._pool = KvPool()
         self._outages = 0
+        self._numbers = itertools.count()
         self._loop = asyncio.get_running_loop()
         self._as_of = self._loop.time()
         self._timer: asyncio.TimerHandle | None = None
@@ -94,6 +123,8 @@ class VirtualNode:
 
     def submit(self, job: VirtualRequest) -> None:
         self._advance()
+        if not self.hardware.prefix_cache:  # Then running requests share no tokens either.
+            job.prompt = [Piece(b"%d" % next(self._numbers), job.prompt_tokens)]
         self.queue.append(job)
         self.meter.most_requests = max(self.meter.most_requests, self.running + len(self.queue))
         self._schedule()
@@ -129,16 +160,20 @@ class VirtualNode:
         """Nothing has changed since the last event but the progress of the work in hand."""
         now = self._loop.time()
         seconds, self._as_of = now - self._as_of, now
-        written = 0.0
+        if not seconds:
+            return
+        written, held = 0.0, self.hardware.kv_tokens - self._room()
         if self._prefilling:
             self._prefilling[0].to_prefill -= seconds * self.hardware.prefill_per_s
-        elif seconds:
-            written = seconds * self.hardware.speed(len(self._decoding))
+        else:
+            written = self.hardware.tokens_in(seconds, len(self._decoding), self._context())
             for job in self._decoding:
                 job.written += written
         if self.meter.on and self.up:
             self.meter.seconds += seconds
             self.meter.busy_slot_seconds += seconds * self.running
+            self.meter.held_token_seconds += seconds * (held + written * len(self._decoding) / 2)
+            self.meter.prefill_seconds += seconds * bool(self._prefilling)
             self.meter.output_tokens += written * len(self._decoding)
 
     def _wake(self) -> None:
@@ -166,7 +201,11 @@ class VirtualNode:
         if not (count := len(self._decoding)):
             return math.inf
         tokens = min(job.reply.tokens - job.written for job in self._decoding)
-        return (min(tokens, self._room() / count) if count > 1 else tokens) / self.hardware.speed(count)
+        tokens = min(tokens, self._room() / count) if count > 1 else tokens
+        return self.hardware.seconds_for(tokens, count, self._context())
+
+    def _context(self) -> float:
+        return sum(job.prompt_tokens + job.written for job in self._decoding)
 
     def _outside_tree(self) -> float:
         return sum(job.unfilled + job.written for job in (*self._prefilling, *self._decoding))
@@ -176,6 +215,9 @@ class VirtualNode:
 
     def _evict(self) -> None:
         self._pool.evict_to(self.hardware.kv_tokens - self._outside_tree())
+        if self.hardware.states is not None:
+            in_use = {job.state for job in (*self._prefilling, *self._decoding) if job.state}
+            self._pool.evict_states_to(self.hardware.states - _OWN_STATES * self.running, in_use)
 
     def _fits(self, job: VirtualRequest) -> bool:
         if self.running >= self.hardware.slots:
@@ -187,6 +229,8 @@ class VirtualNode:
     def _admit(self, job: VirtualRequest) -> None:
         cached, job.held, job.branch = self._pool.match(job.prompt)
         self._pool.pin(job.prompt[: job.held])
+        self._pool.use_state(job.prompt[: job.held])
+        job.state = job.prompt[job.held - 1].name if job.held else None
         job.unfilled = _length(job.prompt[job.held :])
         job.to_prefill = _length(job.prompt) - cached + job.written
         if job.cached_tokens is None:
@@ -196,16 +240,27 @@ class VirtualNode:
 
     def _start_decoding(self, job: VirtualRequest) -> None:
         self._pool.pin(job.prompt[job.held :])
-        self._pool.save_state(job.prompt[: job.branch], PREFILL_GRID)
+        if job.branch > job.held:
+            self._save_state(job, job.prompt[: job.branch], PREFILL_GRID)
+        if self.hardware.saves_every_chunk:
+            for end in range(job.held + 1, len(job.prompt)):
+                if _length(job.prompt[:end]) % _PREFILL_CHUNK < job.prompt[end - 1].tokens:
+                    self._save_state(job, job.prompt[:end], _PREFILL_CHUNK)
+            self._save_state(job, job.prompt, PREFILL_GRID)
         job.held, job.unfilled = len(job.prompt), 0
         self._decoding.append(job)
         job.on_flow(True)
+
+    def _save_state(self, job: VirtualRequest, prefix: Sequence[Piece], grid: int) -> None:
+        if self.hardware.prefix_cache:
+            self._pool.save_state(prefix, grid)
+            job.state = prefix[-1].name
 
     def _finish(self, job: VirtualRequest) -> None:
         conversation = [*job.prompt, job.reply]
         self._decoding.remove(job)
         self._pool.pin([job.reply])
-        self._pool.save_state(conversation, DECODE_GRID)
+        self._save_state(job, conversation, DECODE_GRID)
         self._pool.unpin(conversation)
         _end(job, whole=True)
 

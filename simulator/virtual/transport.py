@@ -1,6 +1,7 @@
 """A ``Transport`` to virtual nodes, with the same timeouts and outcomes as the one over HTTP."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,8 +18,9 @@ from qedflow.core.chat import (
 )
 from qedflow.core.clock import Clock
 from qedflow.core.config.settings import Endpoint, Timeouts
+from qedflow.simulator.calls import seeded_rng
 from qedflow.simulator.options import Options
-from qedflow.simulator.virtual.full_size import pieces_of, reasoning_tokens, reply_to, size_of
+from qedflow.simulator.virtual.full_size import Replies, pieces_of, reasoning_tokens, reply_to, size_of
 from qedflow.simulator.virtual.kv_pool import Piece
 from qedflow.simulator.virtual.node import Hardware, VirtualNode, VirtualRequest
 
@@ -41,11 +43,18 @@ class Traffic:
 
 class VirtualTransport:
     def __init__(
-        self, nodes: Mapping[str, VirtualNode], options: Options, timeouts: Timeouts, clock: Clock
+        self,
+        nodes: Mapping[str, VirtualNode],
+        options: Options,
+        replies: Replies,
+        timeouts: Timeouts,
+        clock: Clock,
     ) -> None:
         self.traffic = Traffic()
         self._nodes = nodes
         self._options = options
+        self._replies = replies
+        self._tries = Counter[tuple[str, str]]()
         self._timeouts = timeouts
         self._clock = clock
 
@@ -79,7 +88,7 @@ class VirtualTransport:
         sent = request.messages
         if not endpoint.send_reasoning:
             sent = tuple(message.model_copy(update={"reasoning": ""}) for message in sent)
-        reply = reply_to(self._options, endpoint.model, request)
+        reply = reply_to(self._options, endpoint.model, request, self._replies.length_factor)
         tools = "".join(tool.model_dump_json(exclude_none=True) for tool in request.tools)
         *prompt, whole = pieces_of(f"{tools} {request.reasoning_effort}", [*sent, reply])
         length, limit = sum(piece.tokens for piece in prompt), self._context_limit(node)
@@ -90,20 +99,35 @@ class VirtualTransport:
                 context_limit=limit,
                 prompt_tokens=length,
             )
-        cut = whole.tokens > request.max_tokens
-        job = VirtualRequest(prompt, Piece(b"cut" + whole.name, request.max_tokens) if cut else whole)
+        outcome, written = self._ending(request, whole)
+        job = VirtualRequest(prompt, written)
         if fault := await self._stream(node, job, progress):
             return fault
         self._count_earlier_turns(sent, length, job.cached_tokens or 0)
+        if outcome is Outcome.REPETITION:  # The client hangs up, so it is told no token counts.
+            self.traffic.abandoned_tokens += written.tokens
+            return Exchange(outcome=outcome, detail="the reasoning repeats without end")
         usage = Usage(
             input_tokens=length,
             cached_tokens=job.cached_tokens,
             output_tokens=job.reply.tokens,
             reasoning_tokens=min(reasoning_tokens(reply), job.reply.tokens),
         )
-        if cut:
+        if outcome is Outcome.LENGTH:
             return Exchange(outcome=Outcome.LENGTH, usage=usage, detail="the reply reached max_tokens")
         return Exchange(outcome=Outcome.OK, message=reply, usage=usage)
+
+    def _ending(self, request: Request, whole: Piece) -> tuple[Outcome, Piece]:
+        """How this attempt ends if nothing interrupts it, and what it has written by then."""
+        call = request.problem, request.task
+        self._tries[call] += 1
+        rng = seeded_rng(self._options.seed, "ending", *call, str(self._tries[call]))
+        if rng.random() < self._replies.loop_rate:
+            tokens = rng.randint(1, min(whole.tokens, request.max_tokens))
+            return Outcome.REPETITION, Piece(b"loop%d" % tokens + whole.name, tokens)
+        if rng.random() < self._replies.cut_off_rate or whole.tokens > request.max_tokens:
+            return Outcome.LENGTH, Piece(b"cut" + whole.name, request.max_tokens)
+        return Outcome.OK, whole
 
     async def _stream(
         self, node: VirtualNode, job: VirtualRequest, progress: StreamProgress

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from pathlib import Path
+from typing import get_args
 
 import pytest
 from running import write_problems
@@ -10,16 +11,25 @@ from typer.testing import CliRunner
 
 from qedflow.cli.main import make_app
 from qedflow.core.chat import Message, Outcome, Request, StreamProgress
+from qedflow.core.config.roles import Role
 from qedflow.core.config.settings import Endpoint, Timeouts
 from qedflow.core.errors import UsageError
+from qedflow.evals.rehearsal.hardware import DEFAULT_PROFILE, hardware_of
+from qedflow.evals.rehearsal.scenario import rehearsal_settings
 from qedflow.evals.rehearsal.virtual_time import VirtualClock, run_in_virtual_time
+from qedflow.infra.nodes.inventory import load_inventory
+from qedflow.serving.sglang.capacity import TOKENS_PER_SLOT
+from qedflow.serving.sglang.profiles import load_profile
 from qedflow.simulator.options import Options
+from qedflow.simulator.virtual.full_size import OUTPUT_TOKENS, Replies
 from qedflow.simulator.virtual.kv_pool import Piece
 from qedflow.simulator.virtual.node import Hardware, VirtualNode, VirtualRequest
 from qedflow.simulator.virtual.transport import VirtualTransport
 
 URL = "http://node.invalid/v1"
 FEW_SLOTS = "[endpoints.default]\nslots = 4\n"
+WHOLE = Replies(cut_off_rate=0, loop_rate=0)
+SMALL_NODE = ("--set", "max_running_requests=4")
 HONEST = ("--miss-rate", 0, "--false-alarm-rate", 0, "--adjudicator-error", 0)
 
 
@@ -53,14 +63,16 @@ def serve(hardware, *sizes):
 
 
 class Caller:
-    def __init__(self, hardware=None, timeouts=None, **endpoint):
+    def __init__(self, hardware=None, timeouts=None, replies=WHOLE, **endpoint):
         self.node = VirtualNode(hardware or Hardware())
-        self.transport = VirtualTransport({URL: self.node}, Options(), timeouts or Timeouts(), VirtualClock())
+        self.transport = VirtualTransport(
+            {URL: self.node}, Options(), replies, timeouts or Timeouts(), VirtualClock()
+        )
         self.endpoint = Endpoint(base_url=URL, model="m", **endpoint)
 
     async def send(self, *messages, **fields):
         said = [m if isinstance(m, Message) else Message(role="user", content=m) for m in messages]
-        asked = {"problem": "p", "task": "t", "role": "referee", "max_tokens": 100_000} | fields
+        asked = {"problem": "p", "task": "t", "role": "solve", "max_tokens": 100_000} | fields
         return await self.transport.send(
             self.endpoint, URL, Request(messages=said, **asked), StreamProgress()
         )
@@ -81,6 +93,67 @@ def test_virtual_time_refuses_to_wait_for_ever():
 def test_a_node_follows_the_step_time_line_after_prefill():
     _, seconds = serve(Hardware(), *[(16_000, 23_000)] * 50)
     assert seconds == pytest.approx(50 + 10_000 * (0.0256 + 0.000089 * 4 * 50), rel=1e-4)
+
+
+def test_decoding_slows_as_the_context_grows():
+    _, flat = serve(Hardware(), *[(16_000, 23_000)] * 50)
+    node, seconds = serve(Hardware(per_context_token_ms=2e-6), *[(16_000, 23_000)] * 50)
+    assert seconds - flat == pytest.approx(10_000 * 2e-9 * 50 * (16_000 + 23_000 / 2), rel=1e-3)
+    assert node.meter.output_tokens == pytest.approx(50 * 23_000)
+
+
+def test_the_example_inventory_launches_what_is_rehearsed_and_suits_the_preset():
+    example = load_inventory(Path(__file__).parents[2] / "examples" / "nodes.toml")
+    node = hardware_of(load_profile(example.profile), None, 0.5)
+    assert example.profile == DEFAULT_PROFILE
+    assert node.slots == rehearsal_settings(None, {}, {}).endpoints["default"].slots
+    assert node.kv_tokens >= node.slots * TOKENS_PER_SLOT
+
+
+def test_the_pools_match_a_published_boot_log():
+    node = hardware_of(
+        load_profile("b300-stock", ["speculative_algorithm=none", "kv_cache_dtype=fp8_e4m3"]), None, 1
+    )
+    assert (node.states, node.kv_tokens) == pytest.approx((257, 1_167_552), rel=0.01)
+    assert (node.slots, node.accepted_per_step) == (51, 1)
+
+
+def test_every_role_has_a_length_and_copying_a_claim_is_short():
+    async def work():
+        return (await Caller().send("a", role="claim")).usage.output_tokens
+
+    assert set(OUTPUT_TOKENS) == set(get_args(Role))
+    assert run_in_virtual_time(work()) <= 2_000
+
+
+def test_some_replies_are_cut_off_or_loop_and_another_try_may_not():
+    async def work():
+        caller = Caller(replies=Replies(cut_off_rate=0.3, loop_rate=0.3))
+        return {(await caller.send("a")).outcome for _ in range(20)}
+
+    assert run_in_virtual_time(work()) == {Outcome.OK, Outcome.LENGTH, Outcome.REPETITION}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "missed", "bottleneck", "cure"),
+    [
+        ((*SMALL_NODE, "--kv-tokens", 100_000), "slot_use", "kv_pool", "dcp_size"),
+        (
+            (*SMALL_NODE, "--set", "extra_flags=--disable-radix-cache"),
+            "earlier_turns_cached",
+            "prefix_cache",
+            "Remove",
+        ),
+        ((*SMALL_NODE, "--strategy", "rlcr"), "slot_use", "work", "portfolio"),
+        (("--strategy", "rlcr"), "slot_use", "slots", "slots = 64"),
+    ],
+)
+def test_a_mechanism_switched_off_misses_its_target_and_is_named(flags, missed, bottleneck, cure):
+    found = figures("--deadline", "3h", "--solve-rate", 0, *HONEST, *flags)
+    assert found[missed] < 0.9
+    assert found["bottleneck"]["name"] == bottleneck
+    assert cure in found["bottleneck"]["cure"]
 
 
 def test_requests_beyond_the_slots_queue():
@@ -114,12 +187,17 @@ def test_requests_sent_together_all_miss():
     assert run_in_virtual_time(work()) == [0] * 4
 
 
-@pytest.mark.parametrize("loss", [None, "reasoning", "eviction", "outage"])
+@pytest.mark.parametrize("loss", [None, "reasoning", "eviction", "outage", "states", "no cache"])
 def test_a_conversation_hits_only_while_its_whole_history_is_kept(loss):
     async def work():
-        caller = Caller(Hardware(kv_tokens=200_000), send_reasoning=loss != "reasoning")
+        node = (
+            Hardware(states=5)
+            if loss == "states"
+            else Hardware(kv_tokens=200_000, prefix_cache=loss != "no cache")
+        )
+        caller = Caller(node, send_reasoning=loss != "reasoning")
         first = await caller.send(reading("a"))
-        for number in range(12 if loss == "eviction" else 0):
+        for number in range(12 if loss in ("eviction", "states") else 0):
             await caller.send(f"Another {number}.")
         if loss == "outage":
             caller.node.go_down()
@@ -127,7 +205,7 @@ def test_a_conversation_hits_only_while_its_whole_history_is_kept(loss):
         return first.usage, await caller.cached(reading("a"), first.message, "Go on.")
 
     first, cached = run_in_virtual_time(work())
-    assert 20_000 <= first.output_tokens <= 90_000
+    assert 19_000 <= first.output_tokens <= 92_000
     assert cached == (0 if loss else (first.input_tokens + first.output_tokens) // 256 * 256)
 
 
@@ -153,11 +231,12 @@ def test_caps_and_timeouts_end_a_call_as_they_would_over_http():
 
 @pytest.mark.slow
 def test_the_default_keeps_rented_slots_busy_and_survives_losing_a_node():
-    found = figures("--deadline", "8h", "--solve-rate", 0, "--outage", "2@2h", *HONEST)
+    found = figures("--deadline", "8h", "--solve-rate", 0, "--outage", "2@2h", *HONEST, *SMALL_NODE)
     assert (found["simulated"], found["strategy"], found["failed"]) == (True, "portfolio", 0)
     assert found["slot_use"] >= 0.9
     assert found["earlier_turns_cached"] >= 0.9
     assert found["uncached_per_output"] <= 1
+    assert found["bottleneck"]["name"] == "decoding"
     assert found["attempts"]["no_finish_reason"] >= 1
     assert [node["most_requests"] for node in found["nodes"]] == [4, 4]
     assert found["nodes"][1]["hours"] == pytest.approx(2)
@@ -243,6 +322,10 @@ def test_a_real_run_and_the_users_files_are_left_alone():
         ("--outage", "3@6h", "have 2 rented"),
         ("--miss-rate", "nan", "from 0 to 1"),
         ("--strategy", "portfolo", "Did you mean portfolio"),
+        ("--profile", "b300-wid", "Did you mean"),
+        ("--profile", "generic", "Give --kv-tokens"),
+        ("--set", "max_running_requests=512", "would not start"),
+        ("--set", "mamba_full_memory_ratio=0.0001", "too few recurrent states"),
         ("--only", "p9", "no problem 'p9'"),
         ("--out", "qedflow.toml", "Cannot write"),
     ],

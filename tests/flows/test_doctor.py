@@ -80,11 +80,13 @@ def refusal(status, words):
     return plain(status, {"error": {"message": words}})
 
 
-async def tried(chat=reply, *, owner="sglang", served="m", window=262_144, endpoint=None, **settings):
+async def tried(
+    chat=reply, *, owner="sglang", served="m", window=262_144, endpoint=None, pools=(), **settings
+):
     card = {"id": served, "owned_by": owner, "max_model_len": window}
     routes = {
         "/v1/models": plain(200, {"data": [card]}),
-        "/server_info": plain(200, {"max_running_requests": 48}),
+        "/server_info": plain(200, {"max_running_requests": 48, **dict(pools)}),
     }
     async with scripted(chat, routes) as server:
         default = {"base_url": server.url, "model": "m", "api_key": KEY} | (endpoint or {})
@@ -96,6 +98,21 @@ async def tried(chat=reply, *, owner="sglang", served="m", window=262_144, endpo
 
 def failures(found):
     return [name for name, diagnosis in found.items() if diagnosis.status == "failure"]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "states", "status", "words"),
+    [
+        (1_100_000, 336, "warning", "KV pool is the bottleneck.*about 27 requests.*dcp_size"),
+        (5_000_000, 240, "warning", "Recurrent states are the bottleneck.*states_per_request"),
+        (5_000_000, None, "ok", "104,166 tokens for each of 48"),
+    ],
+)
+async def test_a_rented_server_s_bottleneck_is_named_with_its_cure(tokens, states, status, words):
+    pools = {"max_total_num_tokens": tokens, "max_mamba_cache_size": states}
+    found, _ = await tried(endpoint={"rented": True, "slots": 64}, pools=pools)
+    assert found["capacity"].status == status
+    assert re.search(words, found["capacity"].model_dump_json())
 
 
 async def test_a_sound_replica_passes_the_runs_own_calls_with_the_reasoning_passed_back():

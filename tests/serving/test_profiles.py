@@ -44,7 +44,7 @@ def test_b300_carries_the_batch_3_tuning():
 
 def test_wide_adds_sharding_and_safe_drops_all_speculation():
     tuned, wide, safe = (plan(name)["nodes"][0] for name in ("b300", "b300-wide", "b300-safe"))
-    assert set(wide["argv"]) - set(tuned["argv"]) == {"--dcp-size"}
+    assert set(wide["argv"]) - set(tuned["argv"]) == {"--dcp-size", "0.92"}
     assert value(wide, "--dcp-size") == "8"
     assert [word for word in safe["argv"] if "spec" in word] == []
 
@@ -146,7 +146,7 @@ def test_memory_is_checked_against_the_run_s_configuration_even_before_it_has_an
         f"[context]\nhistory_tokens = 50000\n[endpoints.default]\nslots = 40\n{address}"
     )
     assert "40 slots at 50,000 tokens" in plan("b300")["warnings"][0]
-    assert plan("b300", flags=["--slots", "10"])["warnings"] == []
+    assert plan("b300", flags=["--slots", "8"])["warnings"] == []
 
 
 @pytest.mark.parametrize(
