@@ -7,7 +7,7 @@ from functools import cache
 from qedflow.core.errors import ConfigError
 from qedflow.infra.tuning.search import Change, Knob
 from qedflow.serving.sglang.launch import plan_launch
-from qedflow.serving.sglang.profile_checks import request_cap
+from qedflow.serving.sglang.profile_checks import STATES_NEEDED, estimate_memory, request_cap
 from qedflow.serving.sglang.profiles import Profile, load_profile
 from qedflow.serving.sglang.step_time import StepTime
 
@@ -22,12 +22,21 @@ def default_knobs(profile: Profile, users: int) -> list[Knob]:
     # All caps that admit every user measure alike, so one of them is enough.
     if min(request_cap(profile) or users, profile.cuda_graph_max_bs_decode or users) < users:
         caps.append(enough)
-    knobs: list[Knob] = [tuple((f"max_running_requests={n}", f"cuda_graph_max_bs_decode={n}") for n in caps)]
+    knobs: list[Knob] = [tuple(_cap_change(profile, cap) for cap in caps)]
     if profile.speculative_algorithm == "DSPARK":
         knobs.append(tuple((f"speculative_dspark_block_size={block}",) for block in _BLOCKS))
     if profile.speculative_algorithm:
         knobs.append((("speculative_algorithm=none",),))
     return [knob for knob in knobs if knob]
+
+
+def _cap_change(profile: Profile, cap: int) -> Change:
+    """SGLang clips a cap that the recurrent states do not admit, so they grow with it."""
+    change = (f"max_running_requests={cap}", f"cuda_graph_max_bs_decode={cap}")
+    memory = estimate_memory(profile)
+    if memory and not profile.states_per_request and (memory.most_requests or cap) < cap:
+        return (*change, f"states_per_request={STATES_NEEDED}", "mamba_full_memory_ratio=none")
+    return change
 
 
 def parse_knob(text: str, source: str, overrides: Sequence[str]) -> Knob:

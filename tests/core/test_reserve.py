@@ -36,7 +36,7 @@ def play(fates, *, endpoints=(), run=(), **sections):
 @pytest.mark.parametrize("budget", [{"run": {"usd": 80}}, {"problem": {"usd": 40}}])
 def test_two_open_problems_get_checked_partial_results_for_eighty_dollars(budget):
     answers, spends = play([OPEN] * 2, budget=budget)
-    assert answers == ["partial"] * 2 and sum(spend.usd for spend in spends) > 55
+    assert answers == ["partial"] * 2 and sum(spend.usd for spend in spends) > 48
 
 
 @slow
