@@ -73,7 +73,9 @@ def test_two_processes_share_a_run_limit_across_resumes(tmp_path, simulator):
 
     before = token_log(out)
     run(QEDFLOW_BUDGET__RUN__OUTPUT_TOKENS="2500")
-    assert token_log(out) == before
+    # A resume may use what was left of the reserve, but no more.
+    assert all(row in token_log(out) for row in before)
+    assert served(simulator, "output_tokens") <= 2500
 
     assert "Budget: 2,000,000 metered output tokens per problem" in run()
     assert [entry["answer"] for entry in results(out).values()] == ["accepted"] * 2

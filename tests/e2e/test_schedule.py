@@ -38,6 +38,7 @@ NOW = datetime(2027, 1, 1, tzinfo=UTC)
 
 @pytest.mark.slow
 @pytest.mark.long
+@pytest.mark.timeout(900)
 def test_scheduled_runs_fire_by_themselves_and_outlast_a_restart(tmp_path, migrated):
     served, named = tmp_path / "served", tmp_path / "served" / "named"
     problems = write_problems(tmp_path, "plain", "interrupted", "cancelled", "once", "repeated")

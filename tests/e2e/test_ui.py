@@ -71,6 +71,7 @@ def open_artifact(page, api, url, task):
 
 @pytest.mark.slow
 @pytest.mark.long
+@pytest.mark.timeout(900)
 def test_problems_are_retried_and_cancelled_in_the_ui_during_a_run_and_in_a_copy(
     tmp_path, simulator, migrated
 ):

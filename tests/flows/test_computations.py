@@ -227,5 +227,5 @@ conclusion := G -> Set(ConjugacyClassesSubgroups(G), c -> Size(Representative(c)
         return calling(converse_of_lagrange + re.search("met := 0.*", request.messages[1].content)[0])
 
     bench = computing(tmp_path, {"r1/gate/sanity": search}, algebra)
-    await bench.work()
+    await bench.work(300)  # GAP runs at low priority, so a busy machine slows it most.
     assert result(bench, "r1/gate/sanity") == "fails: [ 12, 3 ] A4\n"

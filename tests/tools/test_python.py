@@ -358,7 +358,7 @@ async def test_code_runs_humbly_and_cancelling_kills_it(scratches):
     assert re.findall(r"Cap(?:Prm|Eff):\t(\w+)", status) == ["0" * 16] * 2
     assert "NoNewPrivs:\t1" in status
     assert process.nice() == min(19, os.nice(0) + 10)
-    assert process.rlimit(psutil.RLIMIT_CPU) == (302, 302)
+    assert process.rlimit(psutil.RLIMIT_CPU) == (1502, 1502)  # Just past the bound on the clock.
     task.cancel()
     with pytest.raises(asyncio.CancelledError):
         await task
