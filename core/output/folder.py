@@ -121,6 +121,11 @@ class OutputFolder:
         return self.state / "on-end.json"
 
     @property
+    def uploaded(self) -> Path:
+        """There only while S3 holds all of a stopped run. An EC2 instance's boot script looks for it."""
+        return self.state / "uploaded"
+
+    @property
     def disk_reserve(self) -> Path:
         return self.state / "ballast"
 

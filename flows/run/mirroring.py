@@ -89,6 +89,7 @@ class Mirroring:
         self.folder.refuse_foreign_state()
         try:
             with self.folder.run_lock(wait=1):
+                self.folder.uploaded.unlink(missing_ok=True)
                 pull = self._mirror.pull_run if must_exist else self._mirror.pull
                 outlasting_outage(lambda: pull(restart), contest)
                 outlasting_outage(self._mirror.inbox.upload, contest)
@@ -126,7 +127,10 @@ class Mirroring:
         self._ending.set()
         gc.freeze()  # Or the exit spends seconds of a busy machine on collecting what boto3 loaded.
         block_until(lambda: not self._thread.is_alive() or time.monotonic() >= self._give_up_at, every=0.05)
-        if not self._complete:
+        if self._complete:
+            with suppress(OSError):
+                self.folder.uploaded.touch()
+        else:
             log.error(
                 "The last upload failed, so %s is incomplete. %s Everything is in %s.",
                 self.location,

@@ -26,19 +26,41 @@ retry() {
 
 send_log() { aws s3 cp --only-show-errors "$LOG" "$RUN_URL/boot.log"; }
 
+# Runs a command, and has ended it by the given time. SIGINT lets the AWS CLI abort its upload.
+# shellcheck disable=SC2329  # The trap leads here.
+end_by() {
+    seconds=$(($(seconds_until "$1") - 3))
+    shift
+    [ "$seconds" -gt 0 ] && timeout --signal INT --kill-after 2 "$seconds" "$@"
+}
+
+# The copy ends before the run's deadline. But a contest run exits 0 even if its last upload failed, and
+# this disk is about to go, so a copy that is the only one may take until the hard stop.
+# shellcheck disable=SC2329  # The trap leads here.
+send_last_copy() {
+    limit=$STOP_AT
+    if [ ! -e "$WORK/output/state/uploaded" ]; then
+        say "S3 may lack some of the run, so its copy is sent even after the deadline."
+    elif [[ $(<"$WORK/output/state/run.json") =~ \"ends_at\":\ *([0-9]+) ]]; then
+        limit=${BASH_REMATCH[1]}
+    fi
+    end_by "$limit" tar -czf "$WORK/last-copy.tar.gz" -C "$WORK" output
+    until end_by "$limit" aws s3 cp --only-show-errors "$WORK/last-copy.tar.gz" \
+        "$RUN_URL/last-copy-$STOP_AT.tar.gz"; do
+        if [ "$(seconds_until "$limit")" -le 35 ]; then
+            say "No time is left for the copy."
+            return
+        fi
+        sleep 30
+    done
+}
+
 # shellcheck disable=SC2329  # The trap calls it.
 finish() {
     status=$?
     set +e
     say "Ended with status $status. Terminating."
-    # A contest run exits 0 even if its last upload failed, and this disk is about to go.
-    if [ -e "$WORK/output/state/run.json" ]; then
-        tar -czf "$WORK/last-copy.tar.gz" -C "$WORK" output
-        until aws s3 cp --only-show-errors "$WORK/last-copy.tar.gz" "$RUN_URL/last-copy-$STOP_AT.tar.gz"; do
-            [ "$(seconds_until "$STOP_AT")" -gt 0 ] || break
-            sleep 30
-        done
-    fi
+    [ ! -e "$WORK/output/state/run.json" ] || send_last_copy
     jobs -p | xargs -r kill
     retry send_log
     shutdown -h now

@@ -12,8 +12,11 @@ import pytest
 from typer.testing import CliRunner
 
 from qedflow.cli.main import make_app
+from qedflow.core.clock import Deadline
 from qedflow.core.config.loading import load_settings
 from qedflow.core.errors import InputError
+from qedflow.core.output.folder import OutputFolder
+from qedflow.core.output.manifest import Manifest
 from qedflow.core.problems.reader import read_problems
 from qedflow.infra.aws.payload import archive, pack, source_files
 
@@ -40,9 +43,10 @@ case $call in
 "aws configure"*) echo '{"Version": 1}' ;;
 "aws ssm"*) echo 'sk-$(from) "the store"' ;;
 *--recursive*) cp "$QEDFLOW_BOOT_ROOT"/s3/*.tar.gz "${@: -1}" ;;
+"aws s3 cp"*last-copy*) [[ -n $STALLED ]] && exec tail -f /dev/null ;;&
 "aws s3 cp"*) cp "$4" "$QEDFLOW_BOOT_ROOT/s3/" ;;
 "docker container"*) exit 1 ;;
-"docker start"*) cd "$QEDFLOW_BOOT_ROOT/var/lib/qedflow/output" && mkdir state && touch state/run.json ;;
+"docker start"*) cp -r "$QEDFLOW_BOOT_ROOT/ended/state" "$QEDFLOW_BOOT_ROOT/var/lib/qedflow/output" ;;
 "sleep 60") exit 1 ;;  # Ends the loop that sends the log each minute.
 esac
 """
@@ -60,8 +64,8 @@ def dry_run(*flags):
     return json.loads(CliRunner().invoke(make_app(), arguments, catch_exceptions=False).stdout)
 
 
-def boot(root, *flags, failing=""):
-    """The calls that the user data makes, in order."""
+def boot(root, *flags, failing="", seconds_left=3600, uploaded=True, stalled=False):
+    """The calls that the user data makes, in order. The run ends with ``seconds_left`` to its deadline."""
     (root / "user-data").write_text(dry_run(*flags)["user_data"])
     for folder in ("bin", "s3"):
         (root / folder).mkdir()
@@ -81,14 +85,19 @@ def boot(root, *flags, failing=""):
         "kill",
         "mkdir",
         "mv",
+        "tail",
         "tar",
         "timeout",
-        "touch",
         "xargs",
     ]:
         if real := shutil.which(name):
             (root / "bin" / name).symlink_to(real)
     env = {"PATH": str(root / "bin"), "QEDFLOW_BOOT_ROOT": str(root), "FAILING": failing}
+    env["STALLED"] = "1" * stalled
+    ended, deadline = OutputFolder(root / "ended"), Deadline.starting(time.time() + seconds_left - 60, 60)
+    ended.write_manifest(Manifest(run_id="r", deadline=deadline, input=root, problems=(), config=root))
+    if uploaded:
+        ended.uploaded.touch()
     subprocess.run(["/bin/bash", root / "user-data"], env=env, check=False, timeout=120)
     return (root / "calls").read_text().splitlines()
 
@@ -189,3 +198,19 @@ def test_a_failed_set_up_sends_its_log_and_shuts_down(tmp_path, failing):
     assert "shutdown -h now" in calls
     assert f"{failing} broke" in (tmp_path / "var/lib/qedflow/boot.log").read_text()
     assert "Ended with status 1" in (tmp_path / "s3/boot.log").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("seconds_left", "uploaded", "sent"), [(3600, True, True), (0, True, False), (0, False, True)]
+)
+def test_a_copy_is_sent_after_the_deadline_only_if_s3_lacks_the_run(tmp_path, seconds_left, uploaded, sent):
+    calls = boot(tmp_path, seconds_left=seconds_left, uploaded=uploaded)
+    assert (tmp_path / "s3/last-copy.tar.gz").exists() == sent
+    assert "shutdown -h now" in calls
+
+
+@pytest.mark.slow
+def test_a_copy_that_stalls_is_given_up_by_the_deadline(tmp_path):
+    assert "shutdown -h now" in boot(tmp_path, seconds_left=7, stalled=True)
+    assert "No time is left for the copy" in (tmp_path / "s3/boot.log").read_text()

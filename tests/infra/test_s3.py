@@ -13,6 +13,7 @@ from botocore.client import BaseClient
 from botocore.exceptions import ClientError
 from moto.server import ThreadedMotoServer
 from moto_server import moto, s3_faults  # noqa: F401
+from recorded import Recorded
 from running import PLAIN, Command, assert_complete, qedflow, results, token_log, wait_for, write_problems
 from simulation import Simulator
 
@@ -355,6 +356,23 @@ def test_the_last_upload_is_given_up_before_the_deadline(tmp_path, bucket, s3_fa
     assert not mirroring.finish(None, Deadline.starting(time.time(), 2))
     for left in (3, 10, 300):
         assert left / 2 <= Deadline.starting(0, 3600).time_to_upload(3600 - left) < left
+
+
+def test_a_folder_is_marked_as_uploaded_only_while_s3_holds_it_all(tmp_path, bucket, s3_faults, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    folder = Recorded(tmp_path / "work", "p").folder
+    for is_down, seconds in ((False, 3600), (True, 1)):
+        mirroring = Mirroring(OUT, folder.root)
+        mirroring.pull((), must_exist=False, contest=False)
+        assert not folder.uploaded.exists()
+        folder.tex("p0").write_text(str(seconds))
+        s3_faults.down = is_down
+        mirroring.start()
+        mirroring.finish(None, Deadline.starting(time.time(), seconds))
+        assert folder.uploaded.exists() != is_down
+    s3_faults.down = False
+    mirroring._thread.join()
 
 
 def test_an_empty_address_is_named(tmp_path, bucket):
