@@ -1,5 +1,6 @@
 """``state/run.json``: what the processes of a run share, fixed at its first start."""
 
+import shlex
 from pathlib import Path
 from typing import Self
 
@@ -15,6 +16,8 @@ ASKED_VARIABLE = "_QEDFLOW_ASKED_AT"
 """Set for a supervisor that no terminal began: when a person last asked for the run. A later Cancel holds."""
 LATEST_END_VARIABLE = "_QEDFLOW_LATEST_END"
 """Set on a machine that stops the run by itself: when it does, in seconds since the epoch."""
+POOL_RESUME = ("qedflow", "pool", "run", "...")
+"""With the arguments that it had. ``qedflow resume`` would write to journals that workers may hold."""
 
 
 class ListedProblem(Frozen):
@@ -72,3 +75,7 @@ class Manifest(Frozen):
     simulated: bool = False
     notes: tuple[str, ...] = ()
     """What a reader of the results should know about the run."""
+
+    def resume_command(self, place: str, *, extend: bool) -> str:
+        words = POOL_RESUME if self.pooled else ("qedflow", "resume", place)
+        return shlex.join([*words, "--extend", "2h"] if extend else words)

@@ -26,7 +26,7 @@ from qedflow.flows.problem.guided import GuidedSearch
 from qedflow.flows.problem.lean import by_automation, prepare
 from qedflow.flows.problem.partial import clear_partial, has_material, submit_partial, time_for_partial
 from qedflow.flows.problem.steering import InboxReader
-from qedflow.flows.run.stops import DEADLINE, PAUSED, REPLACED, SHARE
+from qedflow.flows.run.stops import DEADLINE, PAUSED, REPLACED, RESUME, SHARE, on_pool
 from qedflow.flows.strategies.registry import find_strategy
 from qedflow.tasks.desk import Desk
 from qedflow.tasks.export import Exported
@@ -65,6 +65,8 @@ async def work_for_share(
     problems: int,
     halt: "asyncio.Future[Status] | None" = None,
     on_move: Callable[[Deadline], None] = lambda _: None,
+    *,
+    pooled: bool = False,
 ) -> Status:
     """``share`` is the seconds from now that it may take, as one of ``problems`` in the run."""
 
@@ -74,10 +76,13 @@ async def work_for_share(
 
     now = desk.clock.now()
     desk = replace(desk, share_ends_at=now + share, problems=problems)
-    return await work_on(desk, Cutoff(deadline.work_ends_at, now + share * _SHARE_OVERRUN, move), halt)
+    cutoff = Cutoff(deadline.work_ends_at, now + share * _SHARE_OVERRUN, move)
+    return await work_on(desk, cutoff, halt, pooled=pooled)
 
 
-async def work_on(desk: Desk, cutoff: Cutoff, halt: "asyncio.Future[Status] | None" = None) -> Status:
+async def work_on(
+    desk: Desk, cutoff: Cutoff, halt: "asyncio.Future[Status] | None" = None, *, pooled: bool = False
+) -> Status:
     """Run the strategy until it ends, the cutoff comes, a person pauses it or ``halt`` gives a reason.
 
     Then export.
@@ -88,6 +93,8 @@ async def work_on(desk: Desk, cutoff: Cutoff, halt: "asyncio.Future[Status] | No
         status = Status(stop=Stop.ACCEPTED, reason=desk.recorder.state.rulings[accepted.sha256].reason)
     elif status.stop in (Stop.DEADLINE, Stop.SHARE) and (outage := outage_at(desk)):
         status = _cut_short_by(outage, status)
+    if pooled:
+        status = on_pool(status)
     if status.stop is not Stop.SHARE:  # Otherwise it has another turn.
         desk.client.keep_reserve(False)
     status = status.model_copy(update={"at": desk.clock.now(), "settings_digest": desk.settings.digest})
@@ -107,7 +114,7 @@ def outage_at(desk: Desk) -> Outage | None:
 def _cut_short_by(outage: Outage, status: Status) -> Status:
     if status.stop is Stop.SHARE:  # It may be back by the problem's next turn.
         return Status(stop=Stop.SHARE, reason=f"{outage} {status.reason}")
-    advice = "The time ran out meanwhile. Correct that, then: qedflow resume DIR --extend 2h."
+    advice = f"The time ran out meanwhile. Correct that, then: {RESUME} --extend 2h."
     return Status(stop=Stop.ERROR, reason=f"{outage} {advice}")
 
 

@@ -84,7 +84,7 @@ class RunEnd:
         on_stop_signals(stop_waiting)
         await asyncio.wait([finishing])
         if finishing.cancelled() and ending is not Ending.INTERRUPTED and run.settings.run.on_end:
-            log.warning("If run.on_end has begun, it goes on. qedflow resume says how it went, or starts it.")
+            log.warning("If run.on_end has begun, it goes on. A resume says how it went, or starts it.")
         self.succeeded &= not finishing.cancelled() and finishing.result()
 
     def _ending(self, run: Run, error: BaseException | None) -> Ending:

@@ -1,7 +1,5 @@
 """Seeing a stored instruction through, and saying when it took effect or what it waits for."""
 
-import shlex
-
 from qedflow.core.clock import block_until
 from qedflow.core.steering.instructions import Instruction, Verb
 from qedflow.flows.steering.places import Place
@@ -81,7 +79,6 @@ def _notes(view: RunView, told: Instruction, stopped: bool) -> list[str]:
 
 
 def _resume_command(place: Place, view: RunView) -> str:
-    deadline, words = view.manifest.deadline, ["qedflow", "resume", place.address]
     moves = [it.ends_at for it in view.instructions if it.ends_at and it.number not in view.manifest.applied]
-    passed = place.clock.now() >= (moves[-1] if moves else deadline.work_ends_at)
-    return shlex.join([*words, "--extend", "2h"] if passed else words)
+    passed = place.clock.now() >= (moves[-1] if moves else view.manifest.deadline.work_ends_at)
+    return view.manifest.resume_command(place.address, extend=passed)

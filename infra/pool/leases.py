@@ -32,6 +32,7 @@ CREATE TABLE IF NOT EXISTS qedflow_tickets (
     claim text NOT NULL, granted text, expires_at timestamptz
 );
 CREATE TABLE IF NOT EXISTS qedflow_spent (run text, problem text, spend text, PRIMARY KEY (run, problem));
+CREATE TABLE IF NOT EXISTS qedflow_settings (address text PRIMARY KEY, settings text NOT NULL);
 """
 # A worker that freezes inside a transaction must not keep its lock from the others.
 _TIMEOUTS = "SET statement_timeout = '15s'; SET idle_in_transaction_session_timeout = '10s'"

@@ -14,6 +14,7 @@ from qedflow.core.threads import in_parallel
 
 _ADDRESS = re.compile(r"s3://([a-z0-9][a-z0-9.-]{1,61}[a-z0-9])(?:/(.*))?")
 _AT_ONCE = 8
+_CHUNK_BYTES = 256 * 1024
 _CONFLICT = "ConditionalRequestConflict"
 """Another write to the name was under way, and may have failed too."""
 _ADVICE = {
@@ -68,6 +69,8 @@ class Bucket:
         from botocore.config import Config
 
         self.location = location
+        self.progress = 0
+        """It changes with each page of a listing and each chunk of an object, which a trickle never fills."""
         config = Config(
             connect_timeout=5, read_timeout=15, retries={"mode": "standard", "total_max_attempts": 2}
         )
@@ -81,7 +84,7 @@ class Bucket:
                 reply = self._client.get_object(Bucket=self.location.bucket, Key=self._key(name))
             except self._client.exceptions.NoSuchKey:
                 return None
-            return reply["Body"].read()
+            return b"".join(self._counted(reply["Body"].iter_chunks(_CHUNK_BYTES)))
 
     def put(self, name: str, data: bytes) -> None:
         with self._explaining("write", name):
@@ -110,7 +113,13 @@ class Bucket:
             pages = self._client.get_paginator("list_objects_v2").paginate(
                 Bucket=self.location.bucket, Prefix=root + under
             )
-            return sorted(item["Key"][len(root) :] for page in pages for item in page.get("Contents", ()))
+            items = (item for page in self._counted(pages) for item in page.get("Contents", ()))
+            return sorted(item["Key"][len(root) :] for item in items)
+
+    def _counted(self, pieces: Iterable[T]) -> Iterator[T]:
+        for piece in pieces:
+            self.progress += 1
+            yield piece
 
     def _key(self, name: str) -> str:
         return (self.location / name).key

@@ -1,7 +1,6 @@
 """What a reader asks first: what needs them, and for each problem its outcome and how far to trust it."""
 
 import re
-import shlex
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -132,5 +131,5 @@ def has_work_left(view: RunView) -> bool:
 
 
 def resume_command(view: AnyRun, now: float) -> str:
-    words = ["qedflow", "resume", view.manifest.address or str(view.folder.root.absolute())]
-    return shlex.join([*words, "--extend", "2h"] if now >= view.manifest.deadline.work_ends_at else words)
+    place = view.manifest.address or str(view.folder.root.absolute())
+    return view.manifest.resume_command(place, extend=now >= view.manifest.deadline.work_ends_at)

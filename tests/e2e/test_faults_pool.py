@@ -142,7 +142,7 @@ def test_a_pool_outlives_a_cancel_a_kill_an_outage_and_damage_and_ends_at_its_de
         wait_for(lambda: not worker.processes("prefect.engine"), "the last problem's process to end")
     assert entry(bucket, "damaged")["state"] == "failed"
     assert "is damaged" in entry(bucket, "damaged")["reason"]
-    assert "deadline" in entry(bucket, "late")["reason"]
+    assert "qedflow pool run ... --extend" in entry(bucket, "late")["reason"]
     assert [entry(bucket, problem)["state"] for problem in ("retried", "killed")] == ["finished"] * 2
     assert len(calls(simulator, "damaged")) == 1 and not repeats(simulator)
 

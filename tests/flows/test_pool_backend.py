@@ -9,7 +9,9 @@ import pytest
 from recorded import START, Recorded
 
 from qedflow.core.journal.records import Status, Stop
+from qedflow.core.problems.problem import Problem
 from qedflow.flows.backends.pool.backend import PoolBackend
+from qedflow.flows.run.opening import write_blanks
 from qedflow.flows.run.queue import KEEPS_DYING
 from qedflow.infra.pool.leases import Holder
 from qedflow.infra.s3.bucket import S3OutageError
@@ -39,7 +41,9 @@ def pool(tmp_path, monkeypatch):
             signalled_at=None,
         )
         backend = PoolBackend(run, mirror, AsyncMock(**{"runs_by_id.return_value": []}), "", lease, 60)
-        yield SimpleNamespace(backend=backend, recorded=recorded, holders=holders, lease=lease, mirror=mirror)
+        yield SimpleNamespace(
+            backend=backend, recorded=recorded, holders=holders, lease=lease, mirror=mirror, now=now
+        )
 
 
 async def test_the_last_export_waits_for_a_lease_whose_renewal_is_late(pool):
@@ -66,3 +70,10 @@ async def test_a_problem_that_was_given_up_and_then_retried_ends_as_its_journal_
     await pool.backend.poll(["p0"])
     await pool.backend.finish(None, ())
     assert pool.recorded.folder.read_results().entry("p").state == "finished"
+
+
+async def test_a_problem_that_no_worker_took_by_the_deadline_names_the_pools_command(pool):
+    write_blanks(pool.recorded.folder, [Problem(id="p", stem="p0", latex="Prove it.")])
+    pool.now[0] = pool.recorded.folder.read_manifest().deadline.ends_at
+    await pool.backend.finish(None, ())
+    assert pool.recorded.folder.read_results().entry("p").reason.endswith("qedflow pool run ... --extend 2h.")

@@ -28,6 +28,7 @@ from qedflow.flows.backends.pool.journal import LeasedJournal, LeaseLostError
 from qedflow.flows.backends.pool.worker import PausingTransport, with_own_keys
 from qedflow.infra.pool.broker import PoolBroker
 from qedflow.infra.pool.leases import Database, DatabaseUnavailableError, Holder, Lease, read_holders
+from qedflow.infra.pool.settings import publish_settings, published_settings
 from qedflow.infra.s3.bucket import Bucket, S3Location
 from qedflow.infra.s3.mirror import Mirror
 from qedflow.infra.s3.segments import Segments
@@ -300,3 +301,12 @@ async def test_a_resume_gives_new_context_only_to_a_journal_that_no_worker_holds
     await worker.release()
     assert await in_s3_after_renewal() == ["RH"]
     await site.taken("p")
+
+
+async def test_workers_get_the_settings_of_the_latest_start_and_none_without_a_start(site):
+    database, run = site.lease("").database, S3Location("runs", site.run)
+    with pytest.raises(ConfigError, match="qedflow pool run"):
+        await published_settings(database, run)
+    for preset in ("first", "second"):
+        await publish_settings(database, run, {"preset": preset})
+    assert await published_settings(database, run) == {"preset": "second"}

@@ -167,3 +167,30 @@ async def test_a_pool_withdraws_a_rejected_proof_with_no_worker_and_takes_new_st
     fetch(S3Location.parse(OUT), tmp_path / "copy")
     view = RunView(OutputFolder(tmp_path / "copy"))
     assert view.problems["hard"].state.opening.problem.latex == "Prove less." and len(view.set_aside) == 1
+
+
+async def test_a_worker_takes_no_address_or_key_from_the_bucket(bucket, simulator, tmp_path, monkeypatch):
+    class Rewritten(Pool):
+        async def create_run(self, *arguments, **options):
+            manifest = json.loads(bucket.get("state/run.json"))
+            changes = {"base_url": [other.url], "api_key_env": "ANOTHER_KEY"}
+            manifest["settings"]["endpoints"]["default"] |= changes
+            bucket.put("state/run.json", json.dumps(manifest).encode())
+            return await super().create_run(*arguments, **options)
+
+    with Postgres() as postgres, Simulator(latency=0, fates={"*": {"solved_in": 1}}) as other:
+        for name, value in (postgres.env | simulator.env | BRISK | {"ANOTHER_KEY": "sk-other"}).items():
+            monkeypatch.setenv(name, value)
+        problems, pool = write_problems(tmp_path, "easy"), Rewritten()
+        spec, *_ = read_spec(str(problems), str(tmp_path / "scratch"), {}, None, time.time(), None)
+        await run_on_pool(spec, OUT, pool, "pool", 60, Mock())
+        assert [run.process.wait() for run in pool.runs] == [0]
+        assert not other.served()
+    assert accepted(bucket, "easy") and simulator.served()
+
+
+def test_the_receipt_of_a_pools_stopped_run_names_the_pools_command(bucket, tmp_path):
+    run = Stopped(tmp_path / "work")
+    run.change(address=OUT, pooled=True)
+    Mirror(bucket, run.folder).push(last=True)
+    assert answer("steer", "reject", OUT, "--problem", "done", "Wrong.")["resume"] == "qedflow pool run ..."

@@ -9,27 +9,26 @@ import logging
 import os
 import socket
 import threading
-import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, aclosing, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
-from qedflow.core.clock import Clock, Deadline, SystemClock, wait_until
-from qedflow.core.errors import ConfigError, FolderBusyError, JournalError, QedflowError
+from qedflow.core.clock import Clock, SystemClock, wait_until
+from qedflow.core.errors import ConfigError, FolderBusyError, JournalError
 from qedflow.core.frozen import sha256
 from qedflow.core.gate.screening import SCREENING
 from qedflow.core.journal.database import Journal
 from qedflow.core.journal.records import Phase, Status, Stop
-from qedflow.core.output.files import write_atomically
 from qedflow.core.output.folder import OutputFolder
 from qedflow.core.output.store import FolderStore
 from qedflow.core.problems.problem import Language, Problem
 from qedflow.core.steering.instructions import Instruction
 from qedflow.core.threads import in_thread
+from qedflow.flows.backends.pool.download import deadline_in_force, download
 from qedflow.flows.backends.pool.journal import LeaseLostError
+from qedflow.flows.backends.pool.waiting import StalledError, within
 from qedflow.flows.backends.pool.worker import key_variable
 from qedflow.flows.prefect.api import (
     FINAL_STATES,
@@ -45,22 +44,20 @@ from qedflow.flows.problem.screening import OPENING
 from qedflow.flows.run.closing import export_from_journal, idle_spending
 from qedflow.flows.run.context import BUSY, changed, give_context
 from qedflow.flows.run.ending import RunEnd
-from qedflow.flows.run.mirroring import AFTER_SIGNAL_SECONDS
 from qedflow.flows.run.opening import RunSpec, claim_folder
 from qedflow.flows.run.queue import KEEPS_DYING, WorkerState, wait_after_failure
 from qedflow.flows.run.run import Run, Watcher
-from qedflow.flows.run.stops import DEADLINE, INTERRUPTED
+from qedflow.flows.run.stops import DEADLINE, INTERRUPTED, on_pool
 from qedflow.flows.run.supervisor import supervise
 from qedflow.flows.steering.applying import preview
 from qedflow.infra.pool.broker import declare_spending
 from qedflow.infra.pool.leases import Database, DatabaseUnavailableError, Holder, Lease, read_holders
+from qedflow.infra.pool.settings import publish_settings
 from qedflow.infra.s3.bucket import Bucket, S3Error, S3Location, S3OutageError, side_by_side
 from qedflow.infra.s3.mirror import Mirror
 from qedflow.infra.s3.segments import ForkError
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 _AFTER_DAMAGE = "Nothing was deleted. Restore it and run the same command, or give the problem another --out."
 _LEASES_TO_START = 5
@@ -81,9 +78,9 @@ async def run_on_pool(
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(aclosing(api))
         database = stack.enter_context(closing(Database(os.environ)))
-        # The run's own deadline is in S3. Until that is read, the one that was asked for holds.
-        asked = Deadline.starting(spec.started_at, spec.settings.run.deadline + (spec.extend or 0))
-        await _within(asked.time_to_upload(clock.now()), database.create_tables(), "PostgreSQL")
+        mirror = Mirror(Bucket(location), folder)
+        deadline = await deadline_in_force(spec, mirror.bucket, clock)
+        await within(deadline.time_to_upload(clock.now()), database.create_tables(), "PostgreSQL")
         lease = Lease(database, str(location), "(coordinator)", lease_seconds, clock)
         owner = f"{socket.gethostname()}, process {os.getpid()}"
         # One that was killed keeps its lease for a while.
@@ -91,8 +88,7 @@ async def run_on_pool(
             raise FolderBusyError(f"Another qedflow pool run is using {lease.run}. Choose another --out.")
         stack.push_async_callback(_release, lease)
         stack.callback(asyncio.create_task(lease.keep_renewed()).cancel)
-        mirror = Mirror(Bucket(location), folder)
-        await _within(asked.time_to_upload(clock.now()), in_thread(_pull, mirror), "S3")
+        await download(mirror, deadline, clock)
         claiming = claim_folder(replace(spec, pool_address=str(location)))
         claimed = await asyncio.to_thread(lambda: stack.enter_context(claiming))
         end = await stack.enter_async_context(RunEnd(claimed.spec))
@@ -101,10 +97,11 @@ async def run_on_pool(
         run_id, deadline = run.view.manifest.run_id, run.queue.deadline
 
         async def in_time(work: Awaitable[object], server: str) -> None:
-            await _within(deadline.time_to_upload(clock.now()), work, server, run)
+            await within(deadline.time_to_upload(clock.now()), work, server, run)
 
         if not folder.screening.exists():
             _start_screening(folder, clock)
+        await in_time(publish_settings(database, location, claimed.manifest.settings), "PostgreSQL")
         await in_time(in_thread(mirror.push), "S3")
         for problem in claimed.problems:
             if run.view.problems[problem.stem].damage is not None:
@@ -129,32 +126,6 @@ async def run_on_pool(
     return run, end.succeeded
 
 
-class StalledError(QedflowError):
-    """A request was still under way when the time for it ran out."""
-
-
-async def _within(seconds: float, work: Awaitable[T], server: str, run: Run | None = None) -> T:
-    """A client's own timeouts know nothing of the deadline or of a signal, and a trickle never trips them."""
-    task, give_up_at = asyncio.ensure_future(work), time.monotonic() + seconds
-    try:
-        while not (await asyncio.wait([task], timeout=0.25))[0]:
-            if run is not None and run.signalled_at is not None:
-                give_up_at = min(give_up_at, run.signalled_at + AFTER_SIGNAL_SECONDS)
-            if time.monotonic() >= give_up_at:
-                raise StalledError(f"{server} did not answer in time. Run the same command when it does.")
-        return task.result()
-    finally:
-        task.cancel()
-
-
-def _pull(mirror: Mirror) -> None:
-    mirror.pull(past_damage=True)
-    for path, cause in mirror.damaged.items():
-        log.warning("%s", cause)
-        if path != mirror.folder.screening:  # That one is simply made again.
-            write_atomically(path, b"")  # It reads as damaged. A missing one would start its problem anew.
-
-
 def _start_screening(folder: OutputFolder, clock: Clock) -> None:
     with closing(Journal.in_memory(OPENING)) as journal:
         journal.append([Status(at=clock.now())])  # The mirror knows it by its first two records.
@@ -163,7 +134,7 @@ def _start_screening(folder: OutputFolder, clock: Clock) -> None:
 
 async def _release(lease: Lease) -> None:
     with suppress(StalledError):
-        await _within(1, lease.release(), "PostgreSQL")
+        await within(1, lease.release(), "PostgreSQL")
 
 
 async def _send_records(mirror: Mirror, lease: Lease) -> None:
@@ -304,21 +275,22 @@ class PoolBackend:
             await self._read_inbox()
 
         with suppress(S3Error, StalledError):
-            await _within((give_up_at - clock.now()) / 3, look(), "S3", self._run)
+            await within((give_up_at - clock.now()) / 3, look(), "S3", self._run)
         typeset = (s for s in self._exported if view.problems[s].language is Language.LATEX)
         await self._export({*self._behind(), *(s for s in typeset if not view.folder.pdf(s).exists())})
         ended = self._ended
         if clock.now() >= deadline.work_ends_at:
             open_phases = (Phase.PENDING, Phase.RUNNING)
-            ended = {p.stem: DEADLINE for p in view.problems.values() if p.phase in open_phases} | ended
+            unended = (p.stem for p in view.problems.values() if p.phase in open_phases)
+            ended = dict.fromkeys(unended, on_pool(DEADLINE)) | ended
         self._show_ended(ended)
         self._run.write_last_reports()
         if clock.now() >= deadline.ends_at:
             give_up_at = max(give_up_at, clock.now() + deadline.time_to_upload(clock.now()))
         uploading = self._upload(clock.now() if cause is INTERRUPTED else give_up_at)
-        await _within(give_up_at - clock.now(), uploading, "S3", self._run)
+        await within(give_up_at - clock.now(), uploading, "S3", self._run)
         with suppress(PrefectUnavailableError, StalledError):
-            await _within(min(give_up_at - clock.now(), 30), self._withdraw(), "Prefect", self._run)
+            await within(min(give_up_at - clock.now(), 30), self._withdraw(), "Prefect", self._run)
 
     def _show_ended(self, ended: Mapping[str, Status]) -> None:
         results = self._view.folder.read_results()

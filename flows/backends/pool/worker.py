@@ -36,6 +36,7 @@ from qedflow.flows.problem.work import work_for_share
 from qedflow.flows.run.run import probe_endpoints, refuse_mixing
 from qedflow.infra.pool.broker import PoolBroker
 from qedflow.infra.pool.leases import Database, DatabaseUnavailableError, Lease
+from qedflow.infra.pool.settings import published_settings
 from qedflow.infra.s3.bucket import Bucket, S3Error, S3Location
 from qedflow.infra.s3.mirror import Mirror
 from qedflow.prompts.library import Prompts
@@ -70,7 +71,10 @@ async def work_on_pool(
             if (found := mirror.bucket.get("state/run.json")) is None:
                 raise InputError(f"{assignment.out} holds no run. Start one with qedflow pool run.")
             write_atomically(mirror.folder.manifest, found)
-            site = _Site(assignment, mirror, mirror.folder.read_manifest(), database, SystemClock())
+            settings = await published_settings(database, mirror.bucket.location)
+            manifest = mirror.folder.read_manifest().model_copy(update={"settings": settings})
+            mirror.folder.write_manifest(manifest)
+            site = _Site(assignment, mirror, manifest, database, SystemClock())
             return await _work(site, make_executor, why_terminated)
         except (S3Error, DatabaseUnavailableError, LeaseLostError) as error:
             return Status(stop=Stop.INTERRUPTED, reason=str(error))
@@ -156,7 +160,7 @@ async def _work(
         terminated = stack.enter_context(halting_on_sigterm(why_terminated))
         halt = asyncio.create_task(_unless_lost(lease, terminated, TAKEN_OVER))
         stack.callback(halt.cancel)
-        status = await work_for_share(desk, manifest.deadline, share, len(stems), halt, keep_to)
+        status = await work_for_share(desk, manifest.deadline, share, len(stems), halt, keep_to, pooled=True)
     return TAKEN_OVER if lease.lost.is_set() else status
 
 
