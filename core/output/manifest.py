@@ -9,7 +9,7 @@ from pydantic import JsonValue
 from qedflow.core.clock import Deadline
 from qedflow.core.context.sources import ContextSource
 from qedflow.core.frozen import Frozen
-from qedflow.core.problems.problem import Language, Problem, StoredLanguage
+from qedflow.core.problems.problem import Language, Problem, Stem, StoredLanguage
 
 FORMAT = 1
 ASKED_VARIABLE = "_QEDFLOW_ASKED_AT"
@@ -22,7 +22,7 @@ POOL_RESUME = ("qedflow", "pool", "run", "...")
 
 class ListedProblem(Frozen):
     id: str
-    stem: str
+    stem: Stem
     language: StoredLanguage = Language.LATEX
 
     @classmethod

@@ -33,13 +33,16 @@ class Language(StrEnum):
 StoredLanguage = Annotated[Language, Field(exclude_if=lambda language: language is Language.LATEX)]
 """LaTeX goes unsaid, so that what earlier releases stored keeps its bytes and its hashes."""
 
+Stem = Annotated[str, Field(pattern=r"^[^/]*$")]
+"""Files are named after it, and a stored one may come from anyone, so it must not lead to another folder."""
+
 
 class Problem(Frozen):
     id: str
     """The id exactly as the input gave it. It is text, never a path."""
     latex: str
     """The statement, with the files that it includes. Real statements are fragments that do not compile."""
-    stem: str
+    stem: Stem
     """A safe file name without its suffix, distinct within the run even where case is ignored."""
     figures: tuple[Figure, ...] = Field(default=(), exclude_if=lambda figures: not figures, repr=False)
     """They are part of the statement, so checkers see them too."""

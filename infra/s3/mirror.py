@@ -187,7 +187,7 @@ class Mirror:
         manifest = None
         with suppress(ValueError):
             manifest = Manifest.model_validate_json(data)
-        if manifest is None or any("/" in listed.stem for listed in manifest.problems):
+        if manifest is None:
             raise InputError(
                 f"{self.bucket.location / _MANIFEST} is damaged. Delete it and run again: "
                 "the journals are kept, and the deadline starts anew."

@@ -326,7 +326,7 @@ def test_names_from_s3_stay_in_the_folder(tmp_path, bucket):
     bucket.put("state/mirror/catalogue/000001", b'{"../out.db": "abc"}')
     with pytest.raises(JournalError, match="damaged"):
         machine(bucket, root)
-    bucket.put("state/run.json", manifest_with(stem="../out"))
+    bucket.put("state/run.json", manifest_with(stem="out").replace(b'"out"', b'"../out"'))
     with pytest.raises(InputError, match="damaged"):
         machine(bucket, root)
 

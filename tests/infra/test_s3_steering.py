@@ -19,7 +19,9 @@ from simulation import Simulator
 from stopped_run import PROOF, Stopped
 
 from qedflow.cli.run import read_spec
+from qedflow.core.errors import JournalError
 from qedflow.core.output.folder import OutputFolder
+from qedflow.core.problems.problem import Problem
 from qedflow.core.steering.instructions import Instruction
 from qedflow.flows.backends.pool.backend import run_on_pool
 from qedflow.flows.prefect.api import Shown
@@ -73,6 +75,13 @@ def test_two_who_steer_at_once_get_different_numbers(bucket, tmp_path, monkeypat
     monkeypatch.setattr(bucket, "put_if_absent", overtaken)
     assert second.give(Instruction(verb="continue")).number == 2
     assert [told.verb for told in asyncio.run(first.since(0))] == ["pause", "continue"]
+
+
+def test_an_added_problem_whose_file_would_lie_outside_the_run_is_refused(bucket, tmp_path):
+    added = Instruction(verb="add", statements=[Problem(id="p", stem="out", latex="Prove it.")]).numbered(1)
+    bucket.put("state/steering/000001.json", added.model_dump_json().replace('"out"', '"../out"').encode())
+    with pytest.raises(JournalError, match="damaged"):
+        S3Inbox(bucket, OutputFolder(tmp_path)).download()
 
 
 def test_a_stopped_run_loses_a_rejected_proof_at_once_and_its_journals_are_not_forked(bucket, tmp_path):
