@@ -1,6 +1,7 @@
 """``qedflow demo``: a short run on a model that the user agrees to, or else on a small local one."""
 
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -23,13 +24,16 @@ if TYPE_CHECKING:
 
 # A wide search would go on paying for an unsolved problem until the deadline.
 ENDPOINT_OPTIONS = ("--strategy", "rlcr", "--deadline", "20m")
-# A minute of the ten is left for the server to start and stop.
+# The deadline is for a slow machine, or for several problems.
 LOCAL_OPTIONS = ("--preset", "smoke", "--deadline", "9m")
 LOCAL_SETTINGS = {
     "QEDFLOW_RUN__PROMPTS": str(files("qedflow.prompts") / "small"),
-    # Two cores write about 7 tokens/s, and a reply that passes this length is usually a loop.
+    "QEDFLOW_ENDPOINTS__DEFAULT__PRICES__INPUT": "0",
+    "QEDFLOW_ENDPOINTS__DEFAULT__PRICES__OUTPUT": "0",
+    # A longer reply is usually a loop, and with no sampling a second try would be the same.
     "QEDFLOW_SAMPLING__MAX_TOKENS": "250",
-    # The gate's set replies are shorter still. This holds screening to 576 tokens, however it loops.
+    "QEDFLOW_RETRIES__REPLIES": "1",
+    # The gate's replies are one line. This holds screening to 192 tokens, however it loops.
     "QEDFLOW_ROLES__REFEREE__MAX_TOKENS": "48",
     "QEDFLOW_ROLES__SCOPE__MAX_TOKENS": "48",
     # These have no short form, and each would take minutes to fail.
@@ -41,10 +45,14 @@ LOCAL_SETTINGS = {
     "QEDFLOW_TIMEOUTS__IDLE": "9m",
     "QEDFLOW_TIMEOUTS__TOTAL": "9m",
 }
+PLAN = (
+    "It will write a proof and review it. It is also tested as a referee, on four wrong proofs. A model this "
+    "small usually passes them. Then qedflow accepts nothing on its word, and the answer stays blank even if "
+    "the proof is right."
+)
 LIMITS = (
-    "A model this small shows the steps of a run and nothing more, even with the simpler prompts that it "
-    "gets here. It cannot do research mathematics, so expect blanks. Its reviews mean nothing, so do not "
-    "trust a proof that it accepts. For real work, add --model PROVIDER:NAME, or set "
+    "A model this small only shows the steps of a run. It gets simpler prompts and fewer checks, so do not "
+    "trust a proof that it passes or accepts. For real work, add --model PROVIDER:NAME, or set "
     "QEDFLOW_BASE_URL, QEDFLOW_MODEL and QEDFLOW_API_KEY."
 )
 _STOP_SECONDS = 30
@@ -75,6 +83,10 @@ def demo(
     example: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A finished run to offer in the console at the end.")
     ] = None,
+    easy: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="What the small model gets in place of INPUT, without `--only`."),
+    ] = None,
 ) -> None:
     """Make a short run on your model, or a small local one."""
     if use == "example":
@@ -88,6 +100,8 @@ def demo(
     if where:
         typer.echo(choice)
         return
+    if choice == "local" and easy is not None and not given["only"]:
+        problems = easy
     # The user's options come last, where they override ours.
     run = [str(problems), "--out", given["out"]]
     with _signals_unwind():
@@ -95,8 +109,11 @@ def demo(
             code = _run_on_local_model([*run, *LOCAL_OPTIONS, *options], given)
         else:
             code = _run_on_endpoint([*run, *ENDPOINT_OPTIONS, *options], given, choice)
-        if example is not None and code < 128:
-            _offer_example(example)
+        with suppress(typer.Abort):
+            if code < 128 and _has_results(given["out"]):
+                _offer_run(given["out"])
+            if code < 128 and example is not None:
+                _offer_example(example)
     raise typer.Exit(code)
 
 
@@ -165,34 +182,50 @@ def _run_on_endpoint(arguments: Sequence[str], given: Mapping[str, Any], choice:
 
 def _run_on_local_model(arguments: Sequence[str], given: Mapping[str, Any]) -> int:
     from qedflow.cli.demo_offers import configured
-    from qedflow.serving.local import MODELS, choose_model, serve_model
+    from qedflow.cli.demo_summary import summary
+    from qedflow.core.output.folder import OutputFolder
+    from qedflow.serving.local import DEFAULT_MODEL, download, serve_model
 
-    wanted = os.environ.get("QEDFLOW_LOCAL_MODEL")
-    _say("A small open model will run here, at no cost. It is downloaded once.")
-    choice = choose_model([wanted] if wanted else MODELS)
-    for name, reason in choice.passed_over.items():
-        _say(f"Could not get {name}: {reason}.")
-    why = "the fallback" if choice.passed_over else "from QEDFLOW_LOCAL_MODEL" if wanted else "the default"
-    _say(f"Starting {choice.name} ({why}).\n\n{LIMITS}\n")
+    model = os.environ.get("QEDFLOW_LOCAL_MODEL") or DEFAULT_MODEL
+    _say(f"{model}, a small open model, will run on this machine at no cost. It is downloaded once.")
+    download(model)
+    _say(f"\n{PLAN}\n\nStarting the model.")
     log, environment = Path(given["out"]) / "state" / "local-model.log", dict(os.environ)
-    with serve_model(choice.name, log) as server, NamedTemporaryFile(suffix=".toml") as empty:
+    with serve_model(model, log) as server, NamedTemporaryFile(suffix=".toml") as empty:
         if configured(given["config"], os.environ):
             # The user declined these endpoints, and they would outrank the local one.
             environment = {name: it for name, it in os.environ.items() if not name.startswith(_OF_ENDPOINTS)}
             arguments = [*arguments, "--config", empty.name]
         code = _run(["run", *arguments], {**LOCAL_SETTINGS, **environment, **server.environment()})
-    _say(f"\nThe model was {choice.name} ({why}), and its server has stopped.\n{LIMITS}")
+    if code < 128 and _has_results(given["out"]):
+        for paragraph in summary(OutputFolder(Path(given["out"]))):
+            _say(f"\n{paragraph}")
+    _say(f"\nThe model's server has stopped. {LIMITS}")
     return code
 
 
+def _has_results(out: str) -> bool:
+    """A run that was refused has none, and one in S3 has them elsewhere."""
+    from qedflow.core.output.folder import OutputFolder
+
+    return OutputFolder(Path(out)).results.is_file()
+
+
+def _offer_run(out: str) -> None:
+    """The run's own console closed with it, perhaps before anyone had looked."""
+    if _has_terminal() and _agrees("\nRead this run in the console?", default=True):
+        with suppress(KeyboardInterrupt):
+            _run(["ui", out], os.environ)
+    # In full, since scripts/demo leaves the user's PATH as it was.
+    _say(f"\nTo read this run later: {shlex.join([shutil.which('qedflow') or 'qedflow', 'ui', out])}")
+
+
 def _offer_example(example: Path) -> None:
-    _say(f"\n{example} is a finished run on real mathematics. Models wrote its proofs and reviews.")
+    _say(f"\n{example} is a finished run on real mathematics. Capable models wrote its proofs and reviews.")
     if not _has_terminal():
         _say("To read it in the console, run scripts/demo --example.")
-        return
-    with suppress(typer.Abort):
-        if _agrees("Open it in the console? That is free.", default=True):
-            _show_example(example)
+    elif _agrees("Open it in the console? That is free.", default=True):
+        _show_example(example)
 
 
 def _show_example(example: Path | None) -> int:

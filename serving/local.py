@@ -4,7 +4,7 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,8 +15,7 @@ import psutil
 from qedflow.core.errors import ConfigError, QedflowError
 from qedflow.core.frozen import Frozen
 
-MODELS = ("Qwen/Qwen3-0.6B", "HuggingFaceTB/SmolLM2-360M-Instruct")
-"""In order of preference. ``docs/models.md`` gives the reasons."""
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 # Repositories also hold ONNX exports and training logs, several times the size of the weights.
 _NEEDED_FILES = ("*.json", "*.safetensors", "*.txt", "*.jinja", "*.model")
@@ -27,13 +26,7 @@ _STOP_SECONDS = 5
 
 
 class LocalModelError(QedflowError):
-    """No local model could be downloaded, or its server did not start."""
-
-
-class ModelChoice(Frozen):
-    name: str
-    passed_over: dict[str, str] = {}
-    """Why each model ahead of this one could not be had."""
+    """The local model could not be downloaded, or its server did not start."""
 
 
 class LocalServer(Frozen):
@@ -61,9 +54,16 @@ def download(name: str) -> None:
     try:
         folder = snapshot_download(name, allow_patterns=list(_NEEDED_FILES))
     except Exception as error:  # The hub's errors, its HTTP client's and its downloader's share no base.
-        raise LocalModelError(_reason(error)) from error
+        raise _unavailable(name, _reason(error)) from error
     if not any(Path(folder).glob("*.safetensors")):
-        raise LocalModelError("it has no safetensors weights")
+        raise _unavailable(name, "it has no safetensors weights")
+
+
+def _unavailable(name: str, reason: str) -> LocalModelError:
+    return LocalModelError(
+        f"Could not download {name}: {reason}. Check the network, set QEDFLOW_LOCAL_MODEL to a folder that "
+        "holds a model, or set QEDFLOW_BASE_URL and QEDFLOW_MODEL."
+    )
 
 
 def _reason(error: Exception) -> str:
@@ -71,23 +71,6 @@ def _reason(error: Exception) -> str:
         if status := getattr(getattr(fault, "response", None), "status_code", None):
             return f"the hub answered HTTP {status}"
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-
-
-def choose_model(names: Sequence[str] = MODELS, fetch: Callable[[str], None] = download) -> ModelChoice:
-    """The first of ``names`` that can be downloaded."""
-    passed_over: dict[str, str] = {}
-    for name in names:
-        try:
-            fetch(name)
-        except LocalModelError as error:
-            passed_over[name] = str(error)
-        else:
-            return ModelChoice(name=name, passed_over=passed_over)
-    reasons = "; ".join(f"{name}: {reason}" for name, reason in passed_over.items())
-    raise LocalModelError(
-        f"No model could be downloaded ({reasons}). Check the network, set QEDFLOW_LOCAL_MODEL to a folder "
-        "that holds one, or set QEDFLOW_BASE_URL and QEDFLOW_MODEL."
-    )
 
 
 @contextmanager
@@ -98,7 +81,8 @@ def serve_model(name: str, log: Path) -> Iterator[LocalServer]:
         *(sys.executable, "-P", "-m", "transformers.cli.transformers", "serve", name),
         *("--host", "127.0.0.1", "--port", str(port), "--reasoning", "off"),
     ]
-    environment = {**os.environ, **NO_TELEMETRY, "HF_HUB_OFFLINE": "1"}
+    # Torch's threads spin while they wait for each other. Beside a run on two cores, two are slower than one.
+    environment = {"OMP_NUM_THREADS": "1", **os.environ, **NO_TELEMETRY, "HF_HUB_OFFLINE": "1"}
     log.parent.mkdir(parents=True, exist_ok=True)
     # It stays in our process group, so a closed terminal or a kill of the group ends it too.
     with log.open("ab") as output:

@@ -190,6 +190,6 @@ def test_the_script_asks_before_it_installs_the_local_model(tmp_path, choice, in
     Path("qedflow").write_text(f'#!/bin/sh\necho "$@" >>log\necho {choice}\n')
     Path("qedflow").chmod(0o755)
     subprocess.run(["scripts/demo", "--offline", "--yes"], check=True)
-    demo = "demo ./examples/problems.json --example ./examples/run"
+    demo = "demo ./examples/problems.json --easy ./examples/even-square.tex --example ./examples/run"
     asks, runs = f"{demo} --where --yes -- --offline", f"{demo} --use {choice} -- --offline"
     assert Path("log").read_text().splitlines() == ["install", asks, *installs, runs]

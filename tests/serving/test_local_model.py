@@ -3,6 +3,8 @@
 import asyncio
 import json
 import os
+import pty
+import re
 import signal
 import subprocess
 import sys
@@ -14,18 +16,20 @@ import httpx
 import psutil
 import pytest
 from providers import Anthropic
-from scripted_model import scripted_bench
+from scripted_model import PASS, scripted_bench, tasks, verdict
 
 from qedflow.cli.demo import LOCAL_SETTINGS
 from qedflow.core.chat import Message, Outcome, Request, StreamProgress
 from qedflow.core.clock import SystemClock
 from qedflow.core.config.settings import Endpoint, Timeouts
-from qedflow.prompts.library import Prompts
-from qedflow.serving.local import MODELS, LocalModelError, choose_model, serve_model
+from qedflow.flows.console.access import SECRET_HEADER
+from qedflow.serving.local import DEFAULT_MODEL, LocalModelError, download, serve_model
 from qedflow.serving.transport.http import HttpTransport
 from qedflow.tasks.check.screening import screen_referees
-from qedflow.tasks.replies import read_review
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
+DEMO = [sys.executable, "-m", "qedflow", "demo"]
+PROOF = "Write $n = 2k$. Then $n^2 = 2(2k^2)$."
 HUB = """
 from pathlib import Path
 def snapshot_download(name, allow_patterns):
@@ -53,7 +57,15 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         Path("called").touch()
-        Event().wait()
+        if not Path("replies.json").exists():
+            Event().wait()
+        asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][-1]["content"]
+        reply = next(it for cue, it in json.loads(Path("replies.json").read_text()) if cue in asked)
+        chunk = {"choices": [{"index": 0, "delta": {"content": reply}, "finish_reason": "stop"}]}
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.end_headers()
+        self.wfile.write(f"data: {json.dumps(chunk)}\\n\\ndata: [DONE]\\n\\n".encode())
 
 host, port = (sys.argv[sys.argv.index(flag) + 1] for flag in ("--host", "--port"))
 ThreadingHTTPServer((host, int(port)), Handler).serve_forever()
@@ -94,49 +106,102 @@ def server_pids():
     return json.loads(Path("pids.json").read_text())
 
 
-def refuse(*names):
-    def fetch(name):
-        if name in names:
-            raise LocalModelError("the hub answered HTTP 403")
-
-    return fetch
-
-
-def test_the_default_model_is_taken_when_it_can_be_had():
-    choice = choose_model(fetch=refuse())
-    assert (choice.name, choice.passed_over) == (MODELS[0], {})
+@pytest.mark.slow
+def test_a_model_that_cannot_be_had_is_named_with_the_reason_and_a_way_out(stand_ins, monkeypatch):
+    monkeypatch.setenv("QEDFLOW_LOCAL_MODEL", "nobody/nothing")
+    command = [*DEMO, EXAMPLES / "even-square.tex", "--use", "local"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "Could not download nobody/nothing: not on this hub" in done.stderr
+    assert "QEDFLOW_BASE_URL" in done.stderr
 
 
-def test_a_refused_default_falls_back_to_smollm2_and_keeps_the_reason():
-    choice = choose_model(fetch=refuse(MODELS[0]))
-    assert "SmolLM2" in choice.name
-    assert choice.passed_over == {MODELS[0]: "the hub answered HTTP 403"}
+@pytest.mark.parametrize(("own", "threads"), [(None, "1"), ("6", "6")])
+def test_the_model_gets_one_thread_unless_the_user_says(stand_ins, tmp_path, monkeypatch, own, threads):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    if own:
+        monkeypatch.setenv("OMP_NUM_THREADS", own)
+    with serve_model("tiny", tmp_path / "log"):
+        assert psutil.Process(server_pids()[1]).environ()["OMP_NUM_THREADS"] == threads
 
 
-def test_when_no_model_can_be_had_the_error_names_each_and_a_way_out():
-    with pytest.raises(LocalModelError) as caught:
-        choose_model(fetch=refuse(*MODELS))
-    assert all(word in str(caught.value) for word in (*MODELS, "HTTP 403", "QEDFLOW_BASE_URL"))
+@pytest.fixture
+def passes_everything(stand_ins, monkeypatch):
+    monkeypatch.setenv("QEDFLOW_PREFECT__ENABLED", "false")
+    monkeypatch.setenv("QEDFLOW_CONSOLE__ENABLED", "false")
+    review = f"{PASS}<assessment>Lovely\x1b[2J.</assessment>"
+    Path("replies.json").write_text(json.dumps([("<assessment>", review), ("<verdict>", PASS), ("", PROOF)]))
+    return [*DEMO, EXAMPLES / "problems.json", "--easy", EXAMPLES / "even-square.tex", "--use", "local"]
 
 
-def test_both_replies_that_the_short_review_prompt_offers_can_be_read():
-    prompts = Prompts(Path(LOCAL_SETTINGS["QEDFLOW_RUN__PROMPTS"]))
-    offered = prompts.render("review", problem="P", manuscript="M").splitlines()[-2:]
-    assert [read_review(line).verdict.passes for line in offered] == [False, True]
+@pytest.mark.slow
+@pytest.mark.parametrize(("only", "problem"), [([], "even-square"), (["--only", "prob-003"], "prob-003")])
+def test_the_demo_ends_with_the_draft_its_review_and_why_it_is_not_accepted(passes_everything, only, problem):
+    command = [*passes_everything, "--", "--out", "run", "--json", *only]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert [(it["id"], it["answer"]) for it in json.loads(done.stdout)["problems"]] == [(problem, "blank")]
+    said = " ".join(done.stderr.split())
+    assert f'Draft {PROOF} TeX It compiled. Review The same model found no error. It wrote: "Lovely' in said
+    assert re.search(r"Answer Blank\. .* passed 4 of 4 blatantly wrong proofs.* do not trust", said)
+    assert "\x1b" not in said
+
+
+@pytest.mark.slow
+def test_on_a_terminal_it_opens_the_run_and_after_ctrl_c_offers_the_example(passes_everything):
+    ours, theirs = pty.openpty()
+    command = [*passes_everything, "--example", EXAMPLES / "run", "--", "--out", "run"]
+    demo = subprocess.Popen(
+        command,
+        stdin=theirs,
+        stdout=theirs,
+        stderr=theirs,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    os.close(theirs)
+
+    def shown_until(words):
+        shown = b""
+        while words.encode() not in shown:
+            shown += os.read(ours, 4096)
+        return shown.decode()
+
+    try:
+        shown_until("Read this run in the console?")
+        os.write(ours, b"\n")
+        address, secret = re.search(r"(http://\S+)/enter#([\w-]+)", shown_until("Ctrl-C closes")).groups()
+        page = httpx.get(f"{address}/r/run/", headers={SECRET_HEADER: secret}, timeout=60)
+        assert "even-square" in page.text
+        demo.send_signal(signal.SIGINT)
+        shown_until("Open it in the console?")
+        os.write(ours, b"n\n")
+        assert demo.wait() == 0
+    finally:
+        demo.terminate()
+        demo.wait()
+        os.close(ours)
+
+
+@pytest.mark.slow
+async def test_a_review_that_objects_in_the_short_form_sends_its_words_to_the_worker(tmp_path):
+    review = verdict("has_errors") + "<assessment>It divides by zero.</assessment>"
+    bench = demo_bench(tmp_path, {"*/review": review})
+    await bench.work()
+    assert bench.entry.answer == "blank" and not tasks(bench, "/gate/")
+    second = next(request for request in bench.requests if request.task == "r2/solve")
+    assert "It divides by zero." in second.messages[-1].content
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("line", "passes"), [(-1, True), (-2, False)])
-async def test_a_model_that_copies_the_offered_replies_is_understood_and_accepts_nothing(
+async def test_the_gates_short_replies_are_understood_and_a_model_with_one_verdict_accepts_nothing(
     tmp_path, line, passes
 ):
-    def copy(request):
-        return request.messages[-1].content.splitlines()[-1 if request.role == "clauses" else line]
+    def copy(line):
+        return lambda request: request.messages[-1].content.splitlines()[line]
 
-    def pass_it(request):
-        return request.messages[-1].content.splitlines()[-1]
-
-    script = {"*/review": pass_it, "*/scope": pass_it, "clauses": copy, "*/gate/*": copy}
+    script = {"*/review": PASS, "*/scope": copy(-1), "clauses": copy(-1), "*/plant?": copy(-1)}
+    script |= {"*adjudicate*": copy(line), "*/gate/*": verdict("no_errors" if passes else "has_errors")}
     bench = demo_bench(tmp_path, script)
     reason = (await bench.work()).reason
     assert bench.entry.answer == "blank" and ("found 0 of 6 planted flaws" in reason) == passes
@@ -149,7 +214,7 @@ async def test_the_demo_spends_few_tokens_on_screening_a_model_that_loops(tmp_pa
     bench = demo_bench(tmp_path, {"*": Outcome.LENGTH})
     async with bench.desk() as desk:
         await screen_referees(desk.client)
-    assert 0 < sum(request.max_tokens for request in bench.requests) <= 600
+    assert 0 < sum(request.max_tokens for request in bench.requests) <= 200
 
 
 def demo_bench(root, script):
@@ -234,9 +299,7 @@ def test_a_stopped_demo_has_named_its_model_and_leaves_no_process(stand_ins, mon
     assert set(server_pids()) < set(started)
     assert_ends(started)
     said = Path("said").read_text()
-    assert f"Could not get {MODELS[0]}: not on this hub" in said
-    assert f"Starting {MODELS[1]} (the fallback)" in said
-    assert "expect blanks" in said
+    assert f"{DEFAULT_MODEL}, a small open model" in said
     assert Path("answers/sum.tex").is_file()
 
 
@@ -253,7 +316,8 @@ async def test_a_real_model_streams_three_capped_replies_at_once_to_our_client(t
         )
 
     transport = HttpTransport(Timeouts(), SystemClock())
-    with serve_model(choose_model().name, tmp_path / "log") as server:
+    download(DEFAULT_MODEL)
+    with serve_model(DEFAULT_MODEL, tmp_path / "log") as server:
         endpoint = Endpoint(base_url=server.base_url, model=server.model)
         described = await transport.describe(endpoint, server.base_url)
         calls = (transport.send(endpoint, server.base_url, ask(n), StreamProgress()) for n in (5, 7, 11))
@@ -267,3 +331,20 @@ async def test_a_real_model_streams_three_capped_replies_at_once_to_our_client(t
         assert exchange.usage.input_tokens > 8
     with pytest.raises(httpx.ConnectError):
         httpx.get(f"{server.base_url}/models")
+
+
+@pytest.mark.optin
+@pytest.mark.slow
+def test_the_real_model_writes_and_reviews_a_draft_in_whole_replies_and_accepts_nothing(monkeypatch):
+    if not find_spec("transformers"):
+        pytest.skip("needs the extra 'local'")
+    monkeypatch.setenv("QEDFLOW_PREFECT__ENABLED", "false")
+    command = [*DEMO, EXAMPLES / "even-square.tex", "--use", "local", "--", "--out", "run"]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    calls = [json.loads(line) for line in Path("run/token_usage.jsonl").read_text().splitlines()]
+    assert {(it["role"], it["outcome"]) for it in calls} == {
+        (it, "ok") for it in ("referee", "solve", "review")
+    }
+    assert "It compiled." in done.stderr
+    assert json.loads(Path("run/results.json").read_text())["problems"][0]["answer"] == "blank"
