@@ -209,7 +209,7 @@ class TerminalWatcher(logging.Handler):
         say(self._console, record.getMessage() + cause, "yellow")
 
     def ui_starting(self) -> None:
-        say(self._console, "Waiting for Prefect, which can take a minute to start.")
+        say(self._console, "Starting Prefect, whose UI can take a minute to open.")
 
     def ui_ready(self, folder: "OutputFolder", url: str) -> None:
         from qedflow.core.output.login import ui_lines

@@ -1,4 +1,8 @@
-"""Problems as Prefect's deployment runs on this machine, or as plain processes once Prefect has failed."""
+"""Problems as Prefect's deployment runs on this machine, or as plain processes once Prefect has failed.
+
+The supervisor forks them, and does not wait for Prefect to start. Under ``qedflow serve`` it asks the runner
+instead, so that they outlive a supervisor whom nobody is there to start again.
+"""
 
 import asyncio
 import logging
@@ -12,6 +16,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, supp
 from qedflow.core.clock import wait_until
 from qedflow.core.journal.records import Phase, Status, Stop
 from qedflow.flows.backends.children import Children
+from qedflow.flows.backends.forking import ForkServer
 from qedflow.flows.backends.processes import SubprocessBackend
 from qedflow.flows.prefect.api import (
     PAUSED,
@@ -44,7 +49,7 @@ log = logging.getLogger(__name__)
 
 WITHOUT_PREFECT = "Prefect could not be kept up, so the run went on without it. Its UI is incomplete."
 _SHORTEST_RUN = 30.0
-_LISTEN_SECONDS = 10
+_LISTEN_SECONDS = 3
 """How often to look for a Cancel. A runner passes one on at once, but only to processes that it started."""
 _OBEY_SECONDS = 30
 _MOST_DEATHS = 3
@@ -112,6 +117,11 @@ class PrefectBackend(SubprocessBackend):
         super().__init__(run, children)
         self._flow_runs, self._api, self._host = flow_runs, flow_runs.api, host
         self._keeping_up = run.in_background(host.keep_up()) if host else None
+        if host is not None:
+            module = "qedflow.flows.prefect.problem_process"
+            self._forks = ForkServer(children, module, host.environ, run.folder.log("problems"))
+        self._untold: set[str] = set()
+        """Their processes work, and have yet to hear which flow run shows them."""
         self._connected = self._given_up = False
         self._failed = False
         """A request has failed since the last poll began."""
@@ -130,20 +140,23 @@ class PrefectBackend(SubprocessBackend):
         return False
 
     async def poll(self, started: Collection[str]) -> Mapping[str, WorkerState]:
-        if not self._failed:
+        if not self._failed and not self._is_out_of_reach():
             self._failing_since = self._limited_since = None
         if not self._given_up and (why := self._why_hopeless()):
             log.warning("%s %s", WITHOUT_PREFECT, why)
             self._given_up, self._run.reports.ui_url = True, None
             self._run.note(WITHOUT_PREFECT)
+            self._tell_nothing_is_shown(self._processes)
             await self._close(patience=0)
         troubled, self._failed = self._failed, False
-        if self._given_up:
+        if self._is_out_of_reach():
+            self._failing_since = self._failing_since or self._clock.now()
             return await super().poll(started)
         self._cancelled_at = {stem: at for stem, at in self._cancelled_at.items() if stem in started}
         with self._noting_failure():
             if troubled or self._clock.now() - self._listened_at >= _LISTEN_SECONDS:
                 await self._listen()
+            await self._follow_processes(started)
             retries = {} if started else await self._retries()
             workers = {**retries, **await super().poll(started)}
             dropped, self._dropped = self._dropped, set()
@@ -153,29 +166,61 @@ class PrefectBackend(SubprocessBackend):
     async def finish(self, cause: Status | None, unfinished: Collection[str]) -> None:
         if self._host is not None:
             self._host.stop_runner()
+        self._tell_nothing_is_shown(self._untold)
         await super().finish(cause, unfinished)
         if not self._given_up:
             await self._close(patience=3 if cause is None else 1)
 
+    def _is_out_of_reach(self) -> bool:
+        return self._given_up or (self._host is not None and not self._host.has_answered)
+
     async def _spawn(self, stem: str) -> None:
         if self._given_up:
             await super()._spawn(stem)
-        elif self._view.folder.problem_lock(stem).holder() is None:  # Or a Resume has just started it.
-            await self._flow_runs.start(stem)
+            self._tell_nothing_is_shown([stem])
+        elif self._view.folder.problem_lock(stem).holder() is not None:
+            return  # A Resume has just started it.
+        elif self._host is None:
+            await self._flow_runs.schedule(stem)
+        elif not self._connected:
+            await super()._spawn(stem)
+            self._untold.add(stem)
+        elif flow_run := await self._flow_runs.claim(stem):
+            await super()._spawn(stem)
+            self._processes[stem].tell(flow_run)
+
+    def _tell_nothing_is_shown(self, stems: Collection[str]) -> None:
+        for stem in stems:
+            self._processes[stem].tell("")
+
+    async def _follow_processes(self, started: Collection[str]) -> None:
+        """Give each its flow run. Show the end of one that died, as a runner does for its own."""
+        for stem, process in list(self._processes.items()):
+            problem = self._view.problems[stem]
+            if stem in self._untold:
+                process.tell(await self._flow_runs.claim(stem) or "")
+                self._untold.remove(stem)
+            if not process.is_alive() and (process.returned or stem not in started):
+                if not process.returned and not problem.live:
+                    await self._flow_runs.show_stopped(problem, self._view.settings.run)
+                del self._processes[stem]
 
     async def _observe(self, stems: Collection[str]) -> dict[str, WorkerState]:
-        if self._given_up:
-            return await super()._observe(stems)
+        own = await super()._observe([stem for stem in stems if stem in self._processes])
+        if self._is_out_of_reach():
+            return dict.fromkeys(stems, WorkerState.ENDED) | own
         runners = self._host.runners_started if self._host else self._runners
         workers = await self._flow_runs.states(stems)
         for stem, clicked in self._flow_runs.pause_clicks.items():  # Before its process could hear of it.
             switch = PauseSwitch(self._view.folder, self._view.problems[stem].id, PAUSED)
             await switch.follow(self._api, clicked)
         for stem, state in workers.items():
-            if state is WorkerState.ENDED and stem in self._cancelled_at:
-                workers[stem] = WorkerState.CANCELLED
+            if stem in own and state in (WorkerState.STARTED, WorkerState.ENDED):
+                workers[stem] = own[stem]
             elif state is WorkerState.STARTED and runners > self._runners:  # The runner that took it died.
                 workers[stem] = WorkerState.ENDED
+            if workers[stem] is WorkerState.ENDED and stem in self._cancelled_at:
+                workers[stem] = WorkerState.CANCELLED
         self._runners = runners
         return workers
 

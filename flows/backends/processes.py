@@ -3,7 +3,6 @@
 import logging
 import os
 import signal
-import subprocess
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 
@@ -12,6 +11,7 @@ from qedflow.core.errors import DiskFullError, FolderBusyError
 from qedflow.core.journal.records import Phase, Status
 from qedflow.core.problems.problem import Language
 from qedflow.flows.backends.children import Children
+from qedflow.flows.backends.forking import Forked, ForkServer
 from qedflow.flows.problem.screening import SharedScreening
 from qedflow.flows.run.closing import (
     SharedSpending,
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 _START_SECONDS = 120
 """A process that has not taken its problem by now is given up on."""
 _MOST_LOADING = 2 * (os.cpu_count() or 1)
-"""Loading takes seconds of a core. If all did it at once, the first call would wait for the last."""
+"""A process that Prefect's runner starts loads for seconds. If all did at once, the first would be slow."""
 _LOADING_SECONDS = 15
 _LOADING = (WorkerState.WAITING, WorkerState.STARTED)
 _COMMIT_SECONDS = 1.2
@@ -41,8 +41,10 @@ DISK_WAS_FULL = "The disk was full for part of the run, and work waited for spac
 class SubprocessBackend:
     def __init__(self, run: Run, children: Children) -> None:
         self._run, self._view, self._clock = run, run.view, run.clock
-        self._children = children
-        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._forks = ForkServer(
+            children, "qedflow.flows.problem.process", os.environ, run.folder.log("problems")
+        )
+        self._processes: dict[str, Forked] = {}
         self._seen: dict[str, tuple[WorkerState, float]] = {}
         """Each process's state, and since when it has been in it."""
         self._touched: set[str] = set()
@@ -136,16 +138,18 @@ class SubprocessBackend:
                 await self._run.draw_last_pages()
             self._run.write_last_reports()
             await self._show_the_end(problems, cause)
+        self._forks.close()
+        for process in self._processes.values():
+            process.close()
 
     async def _spawn(self, stem: str) -> None:
-        folder, module = self._view.folder, "qedflow.flows.problem.process"
-        self._processes[stem] = self._children.start(
-            module, str(folder.root), stem, env=os.environ, log=folder.log("problems")
-        )
+        if stem in self._processes:
+            self._processes[stem].close()
+        self._processes[stem] = self._forks.fork(str(self._view.folder.root), stem)
 
     async def _observe(self, stems: Collection[str]) -> dict[str, WorkerState]:
         """The processes of problems whose locks are free."""
-        alive = {stem for stem, process in self._processes.items() if process.poll() is None}
+        alive = {stem for stem, process in self._processes.items() if process.is_alive()}
         return {stem: WorkerState.STARTED if stem in alive else WorkerState.ENDED for stem in stems}
 
     async def _show_the_end(self, problems: Sequence[ProblemView], cause: Status | None) -> None:

@@ -53,6 +53,8 @@ class Shown(NamedTuple):
 
 RESTARTED = Shown("SCHEDULED", "AwaitingRetry", "Resumed when qedflow serve started.")
 """Unlike a Retry, it overrules no Cancel."""
+STARTING = Shown("PENDING", "Starting")
+"""The supervisor has given it a process, so no runner takes it."""
 RUNNING = Shown("RUNNING", "Running")
 PAUSING = Shown("PAUSED", "Pausing", "Calls in flight are finishing, and no new one starts.")
 PAUSED = Shown("PAUSED", "Paused", "It spends nothing until you choose Resume. The deadline does not move.")

@@ -123,9 +123,14 @@ class PrefectExecutor:
         return results[0] if results else await body()
 
     async def flush(self, patience: float) -> None:
+        """``patience`` is for each artifact that is still to be sent."""
         self._groups.flush()
-        if self._artifacts:
-            await asyncio.wait(self._artifacts, timeout=patience)
+        sent = True
+        while self._artifacts and sent:
+            done, _ = await asyncio.wait(
+                self._artifacts, timeout=patience, return_when=asyncio.FIRST_COMPLETED
+            )
+            sent = bool(done)
         for waiting in self._artifacts:
             waiting.cancel()
 

@@ -13,6 +13,7 @@ from qedflow.flows.prefect.api import (
     FINAL_STATES,
     PAUSED,
     PROBLEM_FLOW,
+    STARTING,
     FlowRun,
     PrefectApi,
     Shown,
@@ -81,7 +82,17 @@ class FlowRuns:
                 self._card = StatusCard(self.api, self.parent, self._manifest.input.stem)
             await self._card.show(run_card(view, now, running=running))
 
-    async def start(self, stem: str) -> None:
+    async def claim(self, stem: str) -> str | None:
+        """Its flow run's id, for a process of the supervisor's own. None if a Cancel holds."""
+        run = await self._problem_run(stem, STARTING)
+        if run.cancelled_since(self._asked_at):
+            return None
+        if run.state != STARTING:
+            await self.api.force_state(run.id, STARTING)
+        return run.id
+
+    async def schedule(self, stem: str) -> None:
+        """Ask the runner for a process."""
         run = await self._problem_run(stem, Shown("SCHEDULED", "Scheduled"))
         if run.state.type != "SCHEDULED" and not run.cancelled_since(self._asked_at):
             await self.api.force_state(run.id, Shown("SCHEDULED", "AwaitingRetry"))

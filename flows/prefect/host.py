@@ -122,6 +122,7 @@ class PrefectHost:
     ) -> None:
         self.deployment = deployment
         self.api = PrefectApi(environ["PREFECT_API_URL"], environ, clock)
+        self.has_answered = False
         self.runners_started = 0
         self.server_deaths = 0
         """In a row, without an answer in between."""
@@ -154,7 +155,7 @@ class PrefectHost:
 
     async def _check_server(self) -> None:
         if await self.api.healthy():
-            self._answered_at, self.server_deaths = self._clock.now(), 0
+            self._answered_at, self.server_deaths, self.has_answered = self._clock.now(), 0, True
         elif (
             self._server
             and self._answered_at

@@ -33,17 +33,10 @@ async def problem(run: str, problem: str) -> State[Any]:
     """
     # Here, so that the runner, which only registers this flow, does not hold it too.
     with loading():
-        from qedflow.flows.prefect.executor import PrefectExecutor
         from qedflow.flows.prefect.problem_page import ProblemPage
-        from qedflow.flows.problem.process import run_problem
+        from qedflow.flows.prefect.problem_work import ProblemWork, begun
 
     folder, flow_run = OutputFolder(served_root() / run), this_run()
-    executors: list[PrefectExecutor] = []
-
-    def make_executor(recorder: Recorder) -> PrefectExecutor:
-        page.begin(recorder)
-        executors.append(PrefectExecutor(recorder, shown_before=page.has_tasks))
-        return executors[0]
 
     async def why_terminated() -> Status:
         return DELETED if page.deleted else await termination_cause(flow_run)
@@ -52,15 +45,9 @@ async def problem(run: str, problem: str) -> State[Any]:
         page = ProblemPage(api, str(flow_run.id), str(flow_run.deployment_id), folder, problem)
         take_over_pause(page.clicked.set)
         await page.read_history()
-        try:
-            status = await run_problem(folder, problem, make_executor, why_terminated)
-        except QedflowError as error:
-            status = Status(stop=Stop.ERROR, reason=str(error))
-        finally:
-            page.stop_following()
-        flushing = asyncio.gather(*(executor.flush(patience=3) for executor in executors))
-        shown = await page.end(status)
-        await flushing
+        work = begun.get(None) or ProblemWork(folder, problem)
+        work.why_terminated = why_terminated
+        shown = await work.show_on(page)
     if shown.type == "PAUSED":  # As Prefect's own suspend_flow_run ends a process.
         raise Pause(state=State(type=StateType.PAUSED, name=shown.name))
     return final_state(shown)

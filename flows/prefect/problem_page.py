@@ -16,7 +16,15 @@ from qedflow.core.errors import QedflowError
 from qedflow.core.journal.recorder import Recorder
 from qedflow.core.journal.records import Phase, Status, Stop
 from qedflow.core.output.folder import OutputFolder
-from qedflow.flows.prefect.api import PAUSED, PrefectApi, PrefectUnavailableError, Shown, shown_as
+from qedflow.flows.prefect.api import (
+    PAUSED,
+    RUNNING,
+    STARTING,
+    PrefectApi,
+    PrefectUnavailableError,
+    Shown,
+    shown_as,
+)
 from qedflow.flows.prefect.flow_runs import shown_finished, shown_problem
 from qedflow.flows.prefect.pausing import PauseSwitch
 from qedflow.flows.prefect.status_card import CARD_SECONDS, StatusCard
@@ -49,7 +57,7 @@ class ProblemPage:
         with suppress(PrefectUnavailableError, TimeoutError):
             async with asyncio.timeout(20):
                 states = await self._api.history(self._run_id)
-                starts = [state["name"] for state in states if state["type"] == "SCHEDULED"]
+                starts = [s["name"] for s in states if s["type"] == "SCHEDULED" or s["name"] == STARTING.name]
                 self._resumed = starts[-1:] == ["Resuming"]
                 if len(starts) > 1:
                     ours = {"flow_runs": {"id": {"any_": [self._run_id]}}}
@@ -91,6 +99,8 @@ class ProblemPage:
             try:
                 if runs := await self._api.runs_by_id([self._run_id]):
                     await switch.follow(self._api, runs[0])
+                    if runs[0].state.type in ("COMPLETED", "FAILED", "CRASHED") or runs[0].state == PAUSED:
+                        await self._api.force_state(self._run_id, RUNNING)  # Another process's last word.
                 elif await self._api.has_deployment(self._deployment_id):
                     self.deleted = True
                     os.kill(os.getpid(), signal.SIGTERM)  # As a Cancel arrives.

@@ -1,16 +1,13 @@
-"""One problem's process: it takes the lock, sets up a desk, and works.
-
-``python -m qedflow.flows.problem.process FOLDER STEM`` is the form that runs without Prefect.
-"""
+"""One problem's process: it takes the lock, sets up a desk, and works."""
 
 import asyncio
 import logging
 import math
 import os
 import signal
-import sys
+import socket
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from qedflow.core.clock import Deadline, SystemClock
@@ -33,12 +30,15 @@ from qedflow.reports.data.summary_files import RENEWED_SECONDS, SummaryWriter
 from qedflow.reports.data.view import ProblemView
 from qedflow.serving.client.live_settings import LiveSettings
 from qedflow.tasks.desk import PlainExecutor
+from qedflow.tools.latex.pdf import load_pypdf
+
+load_pypdf()  # Before the fork, so that the problems share it.
 
 
 async def run_problem(
     folder: OutputFolder,
     stem: str,
-    make_executor: Callable[[Recorder], Executor],
+    executor_for: Callable[[Recorder], AbstractAsyncContextManager[Executor]],
     why_terminated: Callable[[], Awaitable[Status]],
 ) -> Status:
     clock, manifest = SystemClock(), folder.read_manifest()
@@ -75,7 +75,6 @@ async def run_problem(
 
         if deadline.work_ends_at > clock.now():
             keep_to(deadline)
-        executor = make_executor(recorder)
         live = LiveSettings(settings, manifest.config, lambda: current_settings(manifest, os.environ))
         share_ends_at = clock.now() + manifest.shares.get(stem, math.inf)
 
@@ -90,7 +89,8 @@ async def run_problem(
         own = ProblemView(name, stem, folder.journal(stem), recorder.state, live=True)
         writer = SummaryWriter(folder, Settings.model_validate(manifest.settings))
         with halting_on_sigterm(why_terminated) as halt, _keeping_summary(writer, own):
-            return await live.run(work)
+            async with executor_for(recorder) as executor:
+                return await live.run(work)
 
 
 @contextmanager
@@ -131,11 +131,14 @@ def halting_on_sigterm(why: Callable[[], Awaitable[Status]]) -> Iterator["asynci
         signal.signal(signal.SIGTERM, before)
 
 
-async def _interrupted() -> Status:
+async def interrupted() -> Status:
     return INTERRUPTED
 
 
-if __name__ == "__main__":
-    logging.basicConfig(format=f"%(asctime)s {sys.argv[2].replace('%', '%%')} %(levelname)s %(message)s")
-    work = run_problem(OutputFolder(Path(sys.argv[1])), sys.argv[2], lambda _: PlainExecutor(), _interrupted)
-    sys.exit(asyncio.run(work).stop is Stop.ERROR)
+def main(channel: socket.socket, root: str, stem: str) -> None:
+    """The form that runs without Prefect, and so has nothing to hear from its supervisor."""
+    channel.close()
+    logging.basicConfig(format=f"%(asctime)s {stem.replace('%', '%%')} %(levelname)s %(message)s")
+    asyncio.run(
+        run_problem(OutputFolder(Path(root)), stem, lambda _: nullcontext(PlainExecutor()), interrupted)
+    )

@@ -46,7 +46,7 @@ def test_the_defaults_ship_a_sound_proof_only_if_the_paper_that_it_cites_has_the
         problems = write_problems(tmp_path, *scripts)
         code, output = qedflow(tmp_path, "run", problems, "--out", out, env=simulator.env | online | budget)
     assert code == 0 and "Prefect UI" in output and "SIMULATED" in output, output
-    assert output.count("Waiting for Prefect") == 1
+    assert output.count("Starting Prefect") == 1
     honest, misquoting = results(out).values()
     assert (honest["answer"], misquoting["answer"]) == ("accepted", "blank")
     proof = (out / honest["file"]).read_text()

@@ -21,6 +21,7 @@ from faults import (
     repeats,
     stop,
 )
+from prefect_ui import reaches
 from running import (
     LIGHT_GATE,
     PLAIN,
@@ -100,15 +101,18 @@ def test_a_run_outlives_each_part_of_prefect_and_then_prefect_itself(tmp_path, s
     ledger.note(all_dead=True)
     with Command(tmp_path, *arguments, env=simulator.env | BRISK) as run, run.prefect() as api:
         wait_for(lambda: len(calls(simulator, "stuck")) == 2 and holder(out, "long"), "both to resume")
+        for name in ("long", "stuck"):
+            reaches(api, name, "Running")
         listed = api.post("/flow_runs/filter").json()
         flows = {flow["name"]: flow["id"] for flow in listed}
         assert len(listed) == 3
         stuck = holder(out, "stuck")
         time.sleep(dice.uniform(0, 2))
-        psutil.Process(stuck).parent().terminate()  # Prefect's own answer is to cancel every live problem.
+        psutil.Process(stuck).parent().kill()  # The fork server.
+        run.processes("prefect.runner")[0].terminate()
         wait_for(lambda: "runner stopped" in run.output, "a new runner")
 
-        # The new runner does not know this process, so only the supervisor can pass the Cancel on.
+        # No runner knows this process, so only the supervisor can pass the Cancel on.
         assert holder(out, "stuck") == stuck
         api.post(f"/flow_runs/{flows['stuck']}/set_state", json={"state": {"type": "CANCELLING"}})
         wait_for(lambda: "Cancelled" in results(out)["stuck"]["reason"], "the Cancel")

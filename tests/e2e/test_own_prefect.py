@@ -9,6 +9,7 @@ from unittest.mock import Mock
 
 import httpx
 import pytest
+from prefect_ui import reaches
 from running import LIGHT_GATE, Command, Insistent, qedflow, results, wait_for, write_problems
 from scripted_server import plain, scripted
 from simulation import Simulator
@@ -162,6 +163,7 @@ async def test_no_deployment_is_left_behind_and_the_history_is_kept(tmp_path, se
         simulator.add_fault("hang", role="review", count=1)
         with Command(tmp_path, *run, env=environment) as command:
             wait_for(calls, "a call that hangs")
+            reaches(server, "p", "Running")
             (name,) = set(deployments()) - {"run-theirs"}
             command.process.send_signal(signal.SIGTERM)
             assert command.finish() == 143

@@ -128,8 +128,9 @@ def test_a_folder_from_elsewhere_gets_no_call_and_no_file_until_it_is_trusted(tm
     past = Deadline.starting(time.time() - 7200, 3600)
     for deadline in (past, folder.read_manifest().deadline):  # A Retry, with and without time left.
         folder.write_manifest(folder.read_manifest().model_copy(update={"deadline": deadline}))
-        retry = [sys.executable, "-m", "qedflow.flows.problem.process", folder.root, "p"]
-        assert subprocess.run(retry, env=os.environ | key, check=False).returncode == 1
+        script = "import socket, qedflow.flows.problem.process as it; it.main(socket.socket(), 'out', 'p')"
+        subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=os.environ | key, check=True)
+        assert results(folder.root)["p"]["state"] == "failed"
         assert "--trust" in results(folder.root)["p"]["reason"]
     assert len(simulator.served()) == served
 

@@ -9,6 +9,7 @@ from itertools import pairwise
 
 import httpx
 import pytest
+from faults import process_of
 from prefect_ui import listed, pause, reaches, resume, status_card
 from pypdf import PdfReader
 from running import (
@@ -63,7 +64,7 @@ def test_the_real_problems_run_to_a_full_output_folder(tmp_path, public_data, pr
         code, output = qedflow(tmp_path, "run", public_data / problems, "--out", "out", env=environment)
     out = tmp_path / "out"
     assert code == 0 and "Prefect UI" not in output and "SIMULATED" in output
-    assert "Waiting for Prefect" not in output
+    assert "Starting Prefect" not in output
     assert [entry["state"] for entry in results(out).values()] == ["finished"] * 10
     answers = {entry["answer"] for entry in results(out).values()}
     assert answers == {"accepted", "blank"} | (set() if settings == PLAIN else {"partial"})
@@ -198,7 +199,7 @@ def test_the_run_ends_before_its_deadline_though_a_problem_is_frozen(tmp_path, s
     environment = simulator.env | PLAIN
     with Command(tmp_path, "run", problems, "--out", out, "--deadline", "40s", env=environment) as run:
         wait_for(lambda: any(row["problem"] == "hard" for row in simulator.served()), "the hung call")
-        run.processes(f"{out} hard")[0].suspend()
+        process_of(run, out, "hard")[0].suspend()
         assert run.finish() == 0 and run.leaves_nothing_behind()
     beat = json.loads((out / "progress.json").read_text())
     assert datetime.fromisoformat(beat["timestamp"]) < datetime.fromisoformat(beat["deadline"])

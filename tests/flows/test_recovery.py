@@ -83,5 +83,5 @@ async def test_only_a_later_request_overrules_a_cancel_that_no_journal_has(tmp_p
         await flow_runs.show_parent(Shown("CRASHED", "Crashed"))
         await flow_runs.show("p0", shown_as(INTERRUPTED))
         await flow_runs.show_parent(Shown("RUNNING", "Running"))
-        await flow_runs.start("p0")
+        await flow_runs.schedule("p0")
     assert api.ends() == afterwards

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from qedflow.core.gate.findings import Finding, Severity
-from qedflow.core.imports import without
+from qedflow.tools.latex.pdf import load_pypdf
 from qedflow.tools.latex.sandbox import TexFolder
 from qedflow.tools.latex.source import add_to_preamble
 
@@ -41,8 +41,9 @@ def left_blank(files: Mapping[str, bytes]) -> list[Finding]:
 
 
 def _empty_pdf(postscript: bytes) -> bytes:
-    with without("cryptography", "Crypto", "PIL", "fontTools"):
-        from pypdf import PdfWriter
+    load_pypdf()
+    from pypdf import PdfWriter
+
     left, bottom, right, top = (
         map(int, box.groups()) if (box := _BOX.search(postscript)) else (0, 0, 200, 150)
     )

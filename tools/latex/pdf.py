@@ -2,6 +2,7 @@
 
 import io
 import re
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from qedflow.core.imports import without
@@ -17,11 +18,18 @@ _NOT_TEXT = re.compile(
 )
 
 
+def load_pypdf() -> None:
+    """Without the optional packages, of which we need none."""
+    with without("cryptography", "Crypto", "PIL", "fontTools"):
+        import_module("pypdf")
+
+
 def inspect(pdf: bytes, tex: str) -> tuple[int, bool] | None:
     """The page count, and whether there is text beyond headings and page numbers. None if unreadable."""
-    with without("cryptography", "Crypto", "PIL", "fontTools"):
-        from pypdf import PdfReader
-        from pypdf.errors import PyPdfError
+    load_pypdf()
+    from pypdf import PdfReader
+    from pypdf.errors import PyPdfError
+
     try:
         pages = PdfReader(io.BytesIO(pdf)).pages
         body = masked(tex).partition(r"\begin{document}")[2] or tex
