@@ -46,10 +46,10 @@ def main():
 
     short, calls = run(folder / "short", problems, ROUNDS)
     each = short.cpu / len(calls)
-    table.row("CPU per call", f"{each:.2f} s ({short.cpu:.0f} s, {len(calls)} calls)", each <= 1.2)
+    table.row("CPU per call", f"{each:.2f} s ({short.cpu:.0f} s, {len(calls)} calls)", each <= 0.4)
     table.row("  by part", by_part(short.samples[-1].cpu))
     first = calls[0]["started_at"] - short.started_at
-    table.row("Start to first model call", f"{first:.1f} s (the run took {short.seconds:.0f} s)", first < 45)
+    table.row("Start to first model call", f"{first:.1f} s (the run took {short.seconds:.0f} s)", first <= 5)
     files = [path for path in (folder / "short/out").rglob("*") if path.is_file()]
     size = sum(path.stat().st_size for path in files) / 1e6
     table.row("Output folder", f"{len(files)} files, {size:.1f} MB", len(files) <= 100 and size <= 30)
@@ -58,10 +58,10 @@ def main():
     further, tex = len(more) - len(calls), long.tex - short.tex
     each = (long.cpu - short.cpu - tex) / further
     table.row("CPU per further call", f"{each:.3f} s, and {tex / further:.3f} s of TeX", each <= 0.25)
-    peak = max(short.peak, long.peak, key=lambda sample: sample.rss.total())
-    met = peak.rss.total() <= 1.5e9 and peak.live == 10
-    table.row("Summed RSS at its peak", f"{peak.rss.total() / 1e9:.2f} GB, {peak.live} problems live", met)
-    table.row("  by part, MB", f"{by_part(peak.rss, 1e6)}; {peak.pss / 1e6:.0f} with shared pages once")
+    peak = max(short.peak, long.peak, key=lambda sample: sample.memory.total())
+    figure = f"{peak.memory.total() / 1e9:.2f} GB, {peak.live} problems live"
+    table.row("Peak memory, with shared pages once", figure, peak.memory.total() <= 0.8e9)
+    table.row("  by part, MB", by_part(peak.memory, 1e6))
 
     for command in (["--help"], ["status", "out"], ["problems", "problems.json"]):
         seconds = wall_time(folder / "short", *command)

@@ -36,7 +36,8 @@ PARTS = {
     "prefect.server": "Prefect server",
     "prefect.runner": "Prefect runner",
     "prefect.engine": "problems",
-    "problem.process": "problems",
+    "backends.forking": "problems",
+    "console.server": "console",
     "-m qedflow run": "supervisor",
 }
 _PR_SET_CHILD_SUBREAPER = 36
@@ -90,10 +91,9 @@ class Sample:
     at: float
     cpu: Counter
     """Seconds so far, by part. What a problem's process has waited for is TeX."""
-    rss: Counter
+    memory: Counter
+    """Bytes, by part. A shared page is divided among the processes that have it."""
     live: int
-    pss: int = 0
-    """Bytes, with shared pages counted once."""
 
 
 @dataclass
@@ -107,7 +107,7 @@ class Measured:
 
     @property
     def peak(self):
-        return max(self.samples, key=lambda sample: sample.rss.total())
+        return max(self.samples, key=lambda sample: sample.memory.total())
 
     @property
     def tex(self):
@@ -119,7 +119,7 @@ def measured_run(folder, *arguments, until=lambda: False):
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the run is ended too.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans' time is counted too.
     others = set(psutil.Process().children(recursive=True))
-    before, measured, spent, highest = _reaped_cpu(), Measured(time.time()), {}, 0
+    before, measured, spent = _reaped_cpu(), Measured(time.time()), {}
     command = [*QEDFLOW, "run", "problems.json", "--out", "out", *arguments]
     with (folder / "terminal.txt").open("ab") as output:
         run = subprocess.Popen(command, cwd=folder, env=ENVIRONMENT, stdout=output, stderr=output)
@@ -129,10 +129,8 @@ def measured_run(folder, *arguments, until=lambda: False):
 
     try:
         while run.poll() is None and not until():
-            measured.samples.append(sample := _sample(tree(), spent))
-            if sample.rss.total() > highest:  # It is slow to read.
-                highest, sample.pss = sample.rss.total(), sum(map(_pss, tree()))
-            time.sleep(0.25)
+            measured.samples.append(_sample(tree(), spent))
+            time.sleep(0.5)
         measured.code, measured.seconds = run.poll(), time.time() - measured.started_at
     finally:
         while left := tree():
@@ -153,21 +151,18 @@ def _reaped_cpu():
     return usage.ru_utime + usage.ru_stime
 
 
-def _pss(process):
-    with suppress(psutil.Error):
-        return process.memory_full_info().pss
-    return 0
-
-
 def _sample(processes, spent):
-    rss, live, parts = Counter(), 0, {}
+    memory, live, parts = Counter(), 0, {}
     for process in processes:
         with suppress(psutil.Error), process.oneshot():
             line, times = " ".join(process.cmdline()), process.cpu_times()
-            part = parts[process.pid] = next((name for mark, name in PARTS.items() if mark in line), "TeX")
+            part = next((name for mark, name in PARTS.items() if mark in line), "TeX")
+            if "backends.forking" in line and parts.get(process.ppid()) == "supervisor":
+                part = "fork server"
+            parts[process.pid] = part
             if part != "TeX" and parts.get(process.ppid()) == part:
                 continue  # Between fork and exec, it is its parent's memory under another number.
-            rss[part] += process.memory_info().rss
+            memory[part] += process.memory_full_info().pss
             live += part == "problems"
             if part != "TeX":
                 spent[process, part] = times.user + times.system
@@ -176,7 +171,7 @@ def _sample(processes, spent):
     cpu = Counter()
     for (_, part), seconds in spent.items():
         cpu[part] += seconds
-    return Sample(time.time(), cpu, rss, live)
+    return Sample(time.time(), cpu, memory, live)
 
 
 def wall_time(folder, *arguments):

@@ -90,8 +90,10 @@ def many_calls(folder, count, table):
     for start in starts:
         before, after = at(run, ends[start]), at(run, ends[start + tenth - 1])
         costs.append(without_tex(after.cpu - before.cpu) / tenth)
-        memory.append(without_tex(after.rss))
-        figure = f"{costs[-1]:.3f} s each ({by_part(after.cpu - before.cpu)}); MB: {by_part(after.rss, 1e6)}"
+        memory.append(without_tex(after.memory))
+        figure = (
+            f"{costs[-1]:.3f} s each ({by_part(after.cpu - before.cpu)}); MB: {by_part(after.memory, 1e6)}"
+        )
         table.row(f"  calls {start:,} to {start + tenth:,}", figure)
     table.row(
         "CPU per call, TeX aside",
@@ -99,9 +101,10 @@ def many_calls(folder, count, table):
         costs[-1] <= 1.2 * costs[0],
     )
     growth = f"{memory[0] / 1e9:.2f} GB first, {memory[-1] / 1e9:.2f} GB last"
-    table.row("Summed RSS, TeX aside", growth, memory[-1] <= 1.1 * memory[0])
+    table.row("Memory, TeX aside", growth, memory[-1] <= 1.1 * memory[0])
     table.row("Resume to first new call", f"{first_new:.0f} s", first_new < 60)
-    table.row("Output folder", f"{size / 1e6:.0f} MB; qedflow status takes {status:.2f} s")
+    table.row("Output folder", f"{size / 1e6:.0f} MB")
+    table.row("qedflow status", f"{status:.2f} s", status <= 0.5)
 
 
 def many_problems(folder, count, table):
@@ -113,8 +116,8 @@ def many_problems(folder, count, table):
             run = measured_run(place, "--strategy", "rlcr")
         accepted = sum(entry["answer"] == "accepted" for entry in results(place))
         each[problems], peak = run.cpu / problems, run.peak
-        figure = f"{accepted} accepted, {each[problems]:.1f} CPU-s each, {peak.rss.total() / 1e9:.2f} GB"
-        table.row(f"{problems} problems", figure, accepted == problems and peak.rss.total() <= 4e9)
+        figure = f"{accepted} accepted, {each[problems]:.1f} CPU-s each, {peak.memory.total() / 1e9:.2f} GB"
+        table.row(f"{problems} problems", figure, accepted == problems and peak.memory.total() <= 4e9)
     ratio = each[count] / each[count // 5]
     table.row("CPU per problem, against a fifth as many", f"{ratio:.2f} times", ratio <= 1.2)
 
@@ -134,7 +137,7 @@ def shares(folder, count, table):
         f"{figure} (median {statistics.median(seconds.values()):.0f})",
         len(seconds) == count,
     )
-    table.row("Summed RSS at its peak", f"{run.peak.rss.total() / 1e9:.2f} GB", run.peak.rss.total() <= 4e9)
+    table.row("Peak memory", f"{run.peak.memory.total() / 1e9:.2f} GB", run.peak.memory.total() <= 4e9)
     table.row("Ended after", f"{run.seconds:.0f} s", run.code == 0 and run.seconds <= minutes * 60)
 
 
