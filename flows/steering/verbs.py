@@ -67,7 +67,7 @@ class _Run:
         view = self._place.look(problem_id)
         for problem in (it for it in view.problems.values() if it.id == problem_id):
             if problem.damage is not None:
-                raise JournalError(f"{problem.damage} Start it again with qedflow resume --restart.")
+                raise JournalError(f"{problem.damage} Start it again with --restart.")
             return previewed_state(problem, self.instructions, self._place.clock)
         return ProblemState()
 
@@ -268,7 +268,7 @@ def _switch(run: _Run, verb: Verb, problem_id: str | None) -> Given:
         return Given(max(given, key=lambda told: told.number), repeated=True)
     raise InputError(
         f"{'Nothing is' if problem_id is None else f'{problem_id!r} is not'} paused. To start a run that "
-        "has stopped, use qedflow resume."
+        "has stopped, resume it."
     )
 
 
