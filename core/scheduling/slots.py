@@ -26,6 +26,8 @@ class Priority(IntEnum):
     """Formalising a proof that is accepted already."""
 
 
+on_claim: ContextVar[Callable[[], None]] = ContextVar("on_claim", default=lambda: None)
+"""Called when a call starts to wait for a slot."""
 on_uptake: ContextVar[Callable[[], None]] = ContextVar("on_uptake", default=lambda: None)
 """Called when a server starts to answer. A wide search sets it per branch, to learn of room."""
 

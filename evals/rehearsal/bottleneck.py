@@ -30,7 +30,10 @@ def find_bottleneck(scenario: Scenario, slot_use: float, kv_use: float, turns: f
         evidence = (
             f"Running requests held {kv_use:.0%} of the KV pool's {node.kv_tokens:,} tokens, and {busy}."
         )
-        return Bottleneck(name="kv_pool", evidence=evidence, cure=KV_CURE)
+        blind = (
+            "" if node.shows_load else " Set enable_metrics, so that the run sees when to hold calls back."
+        )
+        return Bottleneck(name="kv_pool", evidence=evidence, cure=KV_CURE + blind)
     if node.slots < (cap := request_cap(scenario.profile) or 0):
         evidence = f"{node.states} recurrent states admit {node.slots} requests, below the cap of {cap}."
         return Bottleneck(name="recurrent_states", evidence=evidence, cure=STATES_CURE)

@@ -45,4 +45,5 @@ def hardware_of(profile: Profile, kv_tokens: int | None, efficiency: float) -> H
         states=memory.states if memory else None,
         prefix_cache=not any(names_flag(word, "--disable-radix-cache") for word in profile.extra_flags),
         saves_every_chunk=profile.hybrid_cache_checkpoints_level == 3,
+        shows_load=profile.enable_metrics,
     )

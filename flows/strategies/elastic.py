@@ -10,7 +10,7 @@ from qedflow.core.config.settings import DecomposeSettings, PopulationSettings, 
 from qedflow.core.errors import CallFailedError
 from qedflow.core.frozen import Frozen
 from qedflow.core.scheduling.estimates import fills_slots, metered_width
-from qedflow.core.scheduling.slots import on_uptake
+from qedflow.core.scheduling.slots import on_claim, on_uptake
 from qedflow.flows.branches import SET_ASIDE, Branches
 from qedflow.tasks.desk import Desk
 
@@ -32,7 +32,8 @@ def fixed_width(desk: Desk) -> int | None:
 class ElasticBranches(Branches[T]):
     """On rented nodes it keeps a few branches waiting for a slot, and starts another as each is taken up.
 
-    So no problem needs to know of the others: the broker shares the slots among those that wait.
+    So no problem needs to know of the others: the broker shares the slots among those that wait. A branch
+    that waits for its reviews counts too, or a server that is short of memory would be sent ever more.
     """
 
     def __init__(self, desk: Desk, key: str) -> None:
@@ -51,14 +52,20 @@ class ElasticBranches(Branches[T]):
     def start(self, name: str, work: Coroutine[Any, Any, T], *, vital: bool = False) -> None:
         """If a ``vital`` branch fails, further attempts would be of no use."""
 
+        def waits() -> None:
+            if not vital and not task.done():
+                self._waiting.add(name)
+
         def taken_up(*_: object) -> None:
             self._waiting.discard(name)
             self._changed.set()
 
-        token = on_uptake.set(taken_up)
+        claim, uptake = on_claim.set(waits), on_uptake.set(taken_up)
         super().start(name, work)
-        on_uptake.reset(token)
-        self._tasks[name].add_done_callback(taken_up)
+        on_claim.reset(claim)
+        on_uptake.reset(uptake)
+        task = self._tasks[name]
+        task.add_done_callback(taken_up)
         (self._vital if vital else self._waiting).add(name)
 
     def take(self, name: str) -> T:

@@ -37,6 +37,8 @@ class Hardware:
     prefix_cache: bool = True
     saves_every_chunk: bool = False
     """SGLang's checkpoint level 3."""
+    shows_load: bool = True
+    """At ``/metrics``, by which a run holds new calls back."""
 
     def speed(self, running: int, context: float = 0) -> float:
         """Output tokens a second for each of this many requests, which hold ``context`` tokens in all."""

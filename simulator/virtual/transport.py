@@ -74,7 +74,7 @@ class VirtualTransport:
 
     async def load(self, endpoint: Endpoint, replica: str) -> Load | None:
         node = self._nodes[replica]
-        if not node.up or node.hardware is HOSTED_API:
+        if not node.up or node.hardware is HOSTED_API or not node.hardware.shows_load:
             return None
         return Load(running=node.running, queued=len(node.queue), kv_usage=node.kv_usage)
 

@@ -140,6 +140,12 @@ def test_some_replies_are_cut_off_or_loop_and_another_try_may_not():
     [
         ((*SMALL_NODE, "--kv-tokens", 100_000), "slot_use", "kv_pool", "dcp_size"),
         (
+            (*SMALL_NODE, "--kv-tokens", 100_000, "--set", "enable_metrics=false"),
+            "slot_use",
+            "kv_pool",
+            "metrics",
+        ),
+        (
             (*SMALL_NODE, "--set", "extra_flags=--disable-radix-cache"),
             "earlier_turns_cached",
             "prefix_cache",
@@ -207,6 +213,15 @@ def test_a_conversation_hits_only_while_its_whole_history_is_kept(loss):
     first, cached = run_in_virtual_time(work())
     assert 19_000 <= first.output_tokens <= 92_000
     assert cached == (0 if loss else (first.input_tokens + first.output_tokens) // 256 * 256)
+
+
+@pytest.mark.parametrize("metrics", ["true", "false"])
+def test_a_node_shows_its_load_only_with_metrics_on(metrics):
+    async def work():
+        caller = Caller(hardware_of(load_profile("b300", [f"enable_metrics={metrics}"]), None, 0.5))
+        return await caller.transport.load(caller.endpoint, URL)
+
+    assert (run_in_virtual_time(work()) is None) == (metrics == "false")
 
 
 def test_an_outage_breaks_off_calls_and_refuses_new_ones():

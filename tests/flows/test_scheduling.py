@@ -306,6 +306,25 @@ def test_a_slow_first_attempt_is_joined_by_others_after_a_tenth_of_the_time(
     assert run_in_virtual_time(work()) == pytest.approx([0, 300, 300], abs=5)
 
 
+def test_a_search_starts_no_more_attempts_while_its_reviews_queue(tmp_path, monkeypatch):
+    class QueuingReviews(ScriptedModel):
+        async def send(self, endpoint, replica, request, progress):
+            if request.role == "review":
+                await asyncio.Event().wait()
+            return await super().send(endpoint, replica, request, progress)
+
+    async def work():
+        endpoints = {"default": {"rented": True, "slots": 64}}
+        bench = scripted_bench(tmp_path, run={"strategy": "portfolio"}, gate=LIGHT, endpoints=endpoints)
+        bench.transport = QueuingReviews()
+        await bench.work(600)
+        return Counter(request.role for request in bench.requests)
+
+    monkeypatch.setattr("workbench.SystemClock", VirtualClock)
+    roles = run_in_virtual_time(work())
+    assert 2 <= roles["solve"] == roles["review"] <= 8
+
+
 @pytest.mark.parametrize(("seconds", "hurried"), [(900, True), (1900, False)])
 async def test_a_hurried_gate_runs_its_checks_side_by_side_and_is_no_easier(tmp_path, seconds, hurried):
     script = {"oneshot/solve": "<manuscript>Simulated ground truth: out of scope.</manuscript>"}
