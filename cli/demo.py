@@ -47,8 +47,8 @@ LOCAL_SETTINGS = {
 }
 PLAN = (
     "It will write a proof and review it. It is also tested as a referee, on four wrong proofs. A model this "
-    "small usually passes them. Then qedflow accepts nothing on its word, and the answer stays blank even if "
-    "the proof is right."
+    "small usually sees no error in them. Then qedflow accepts nothing on its word, and the answer stays "
+    "blank even if the proof is right."
 )
 LIMITS = (
     "A model this small only shows the steps of a run. It gets simpler prompts and fewer checks, so do not "
@@ -213,7 +213,9 @@ def _has_results(out: str) -> bool:
 
 def _offer_run(out: str) -> None:
     """The run's own console closed with it, perhaps before anyone had looked."""
-    if _has_terminal() and _agrees("\nRead this run in the console?", default=True):
+    if _has_terminal() and _agrees(
+        "\nRead this run in the console? Ctrl-C closes it and goes on.", default=True
+    ):
         with suppress(KeyboardInterrupt):
             _run(["ui", out], os.environ)
     # In full, since scripts/demo leaves the user's PATH as it was.

@@ -1,5 +1,6 @@
 """A small open model on this machine, behind ``transformers serve``. Needs the extra ``local``."""
 
+import gc
 import os
 import socket
 import subprocess
@@ -55,6 +56,7 @@ def download(name: str) -> None:
         folder = snapshot_download(name, allow_patterns=list(_NEEDED_FILES))
     except Exception as error:  # The hub's errors, its HTTP client's and its downloader's share no base.
         raise _unavailable(name, _reason(error)) from error
+    gc.collect()  # The hub leaves its progress bars open, and they would print again at some later time.
     if not any(Path(folder).glob("*.safetensors")):
         raise _unavailable(name, "it has no safetensors weights")
 
