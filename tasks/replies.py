@@ -124,7 +124,7 @@ def texts_of(content: str, tag: str) -> tuple[str, ...]:
 
 def without(text: str, tags: str) -> str:
     """With the elements taken out whose names match ``tags``."""
-    return re.sub(rf"<({tags})>(?:(?!<\1>).)*?</\1>", "", text, flags=re.IGNORECASE | re.DOTALL).strip()
+    return re.sub(rf"<({tags})>[^<]*(?:<(?!/?\1>)[^<]*)*</\1>", "", text, flags=re.IGNORECASE).strip()
 
 
 def numbered(content: str, tag: str, count: int) -> list[str]:

@@ -20,7 +20,8 @@ class WholeMapNeededError(Exception):
 
 @functools.cache
 def shortened(whole: Path) -> bytes:
-    return b"".join(re.findall(rb"(?m)^[ \t]*" + _USUAL.encode() + rb".*\n?", whole.read_bytes()))
+    with whole.open("rb") as lines:
+        return b"".join(filter(re.compile(rb"[ \t]*" + _USUAL.encode()).match, lines))
 
 
 def require_usual_fonts(opened: Iterable[str], output: str) -> None:
