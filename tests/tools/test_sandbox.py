@@ -204,9 +204,13 @@ async def test_it_reaches_only_what_its_profile_names(folder, reach, monkeypatch
 
 HOLD = "import time; x = b'x' * (40 << 20); time.sleep(600)"
 REMOVED = "exec 3> a 4> b; rm a b; head -c 700K /dev/zero >&3; head -c 700K /dev/zero >&4; sleep 600"
-THREADS = "import _thread, time\nfor _ in range(9): _thread.start_new_thread(time.sleep, (600,))"
+THREADS = (
+    "import _thread, time\nfor _ in range(9): _thread.start_new_thread(time.sleep, (600,))\ntime.sleep(600)"
+)
 UNREAPED = (
-    "import os\nfor _ in 'x' * 9: os.waitid(os.P_PID, os.fork() or os._exit(0), os.WEXITED | os.WNOWAIT)"
+    "import os, time\n"
+    "for _ in 'x' * 9: os.waitid(os.P_PID, os.fork() or os._exit(0), os.WEXITED | os.WNOWAIT)\n"
+    "time.sleep(600)"
 )
 
 
