@@ -47,9 +47,9 @@ def compare(
     from qedflow.cli.terminal import TerminalWatcher, make_console, say
     from qedflow.core.config.loading import find_config, load_settings
     from qedflow.core.output.folder import OutputFolder
-    from qedflow.evals.comparison.conduct import compare_cells, compare_runs, end_experiment, run_cells
     from qedflow.evals.comparison.experiment import read_experiment
     from qedflow.evals.comparison.page import write_comparison
+    from qedflow.evals.comparison.running import compare_cells, compare_runs, end_experiment, run_cells
 
     console, path = make_console(stderr=True), find_config(config, os.environ)
     tell: Callable[[str], None] = partial(say, console)

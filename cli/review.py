@@ -82,8 +82,8 @@ def review(
     models = sorted(endpoint.model for endpoint in settings.endpoints.values())
     root = out or _folder_until_finished(asked, source.text, partial, models)
     with TerminalWatcher(console).showing():
-        narrator = _Narrator(lambda line: say(console, f"{time.strftime('%H:%M:%S')} {line}", "dim"))
-        report = asyncio.run(live.run(lambda _: _referee(submission, live, root, narrator)))
+        printer = _StepPrinter(lambda line: say(console, f"{time.strftime('%H:%M:%S')} {line}", "dim"))
+        report = asyncio.run(live.run(lambda _: _referee(submission, live, root, printer)))
     if json:
         print(dumps(report.model_dump(mode="json")))
     else:
@@ -139,7 +139,7 @@ def _choose(path: Path, wanted: str | None, settings: "InputSettings") -> tuple[
     return chosen, [warning for warning in found.warnings if not any(other in warning for other in others)]
 
 
-class _Narrator:
+class _StepPrinter:
     """An ``Executor`` that tells of each step. The report alone gives the ruling."""
 
     def __init__(self, tell: Callable[[str], None]) -> None:
@@ -160,7 +160,7 @@ class _Narrator:
 
 
 async def _referee(
-    submission: "Submission", live: "LiveSettings", root: Path, narrator: _Narrator
+    submission: "Submission", live: "LiveSettings", root: Path, printer: _StepPrinter
 ) -> "RefereeReport":
     from qedflow.core.output.folder import OutputFolder, write_output
     from qedflow.flows.gate.referee_report import referee
@@ -168,7 +168,7 @@ async def _referee(
     from qedflow.reports.text.referee import report_lines
 
     folder = OutputFolder(root.absolute())
-    async with Run.open_for_review(folder, live.settings, narrator, live) as run:
+    async with Run.open_for_review(folder, live.settings, printer, live) as run:
         report, tex = await referee(run, submission)
         kept = {
             "checked.tex": tex,

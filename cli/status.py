@@ -144,7 +144,7 @@ def _print_problems(console: Console, problems: "Sequence[ProblemStatus]") -> No
         tokens = (p.tokens.input_tokens, p.tokens.output_tokens) if wide else ()
         used = [count_text(n) if p.tokens.attempts else "" for n in tokens]
         rows.append((p.id, *states, p.drafts, p.reviews, p.gate_tries, verdict_cell(p.best_verdict), *used))
-    counts, sizes = ("Drafts", "Reviews", "Gate tries"), ("Tokens in", "Tokens out") * wide
+    counts, sizes = ("Drafts", "Reviews", "Submissions"), ("Tokens in", "Tokens out") * wide
     titles = ("Problem", "State", "Answer", *counts, "Best verdict", *sizes)
     print_table(console, titles, rows, right=counts + sizes)
 

@@ -28,7 +28,7 @@ _REPEATS = 3
 _FOR_ALL_TRIES = ("review", LEAN_CHECK)
 
 
-class Seat(NamedTuple):
+class PassKind(NamedTuple):
     """A kind of pass: from which family, and with which special lens, if any."""
 
     quota: PanelQuota
@@ -38,9 +38,9 @@ class Seat(NamedTuple):
         return (check.role, check.seat, check.lens.special) == ("referee", self.quota.family, self.lens)
 
 
-def seats(
+def passes_needed(
     terms: GateTerms, checks: Sequence[Check], measurements: Iterable[Measurement] = ()
-) -> dict[Seat, int]:
+) -> dict[PassKind, int]:
     """The passes needed of each kind, given what the other checks and the planted flaws showed."""
     further = {it.family: it.further_passes for it in measurements if it.trusted}
     special = {
@@ -48,8 +48,10 @@ def seats(
         Lens.UNREAD: any(citation.unread for check in checks for citation in check.citations),
         Lens.HARDEST: any(check.left_unproved for check in checks),
     }
-    needed = {Seat(quota): quota.passes + further.get(quota.family, 0) for quota in terms.seats}
-    return needed | {Seat(quota, lens): int(n) for quota in terms.seats for lens, n in special.items() if n}
+    needed = {PassKind(quota): quota.passes + further.get(quota.family, 0) for quota in terms.seats}
+    return needed | {
+        PassKind(quota, lens): int(n) for quota in terms.seats for lens, n in special.items() if n
+    }
 
 
 def repeated_objection(checks: Iterable[Check]) -> Finding | None:
@@ -153,10 +155,10 @@ def _missing_check(draft: Draft, terms: GateTerms, own: Sequence[Check], ledger:
 def _missing_pass(
     draft: Draft, terms: GateTerms, own: Sequence[Check], measured: Sequence[Measurement]
 ) -> str | None:
-    for seat, needed in seats(terms, own, measured).items():
-        if (given := sum(check.passed and seat.filled_by(check) for check in own)) < needed:
-            kind = f"further reviews ({seat.lens})" if seat.lens else "reviews"
-            return f"it passed {given} of the {needed} {kind} that it needs by {seat.quota.family} models."
+    for kind, needed in passes_needed(terms, own, measured).items():
+        if (given := sum(check.passed and kind.filled_by(check) for check in own)) < needed:
+            what = f"further reviews ({kind.lens})" if kind.lens else "reviews"
+            return f"it passed {given} of the {needed} {what} that it needs by {kind.quota.family} models."
     trusted = {it.family for it in measured if it.trusted} - ({draft.family} if terms.other_family else set())
     if terms.plants_flaws and not trusted:
         failed = "; ".join(it.headline() for it in measured if not it.trusted)

@@ -6,8 +6,8 @@ from qedflow.core.config.settings import Settings
 from qedflow.core.frozen import Frozen
 from qedflow.core.output.folder import OutputFolder
 from qedflow.core.scheduling.estimates import most_token_usd
-from qedflow.evals.comparison.conduct import require_unchanged, run_folder
 from qedflow.evals.comparison.experiment import Experiment
+from qedflow.evals.comparison.running import require_unchanged, run_folder
 from qedflow.evals.comparison.traits import Traits
 from qedflow.flows.run.series import SeriesTimings
 

@@ -86,7 +86,7 @@ async def carry_out(
 ) -> OnEnd:
     """Cancelling this does not stop the command. Its process keeps the descriptor ``lock`` open."""
     with open_log(log) as output:
-        keeper = subprocess.Popen(
+        child = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(record), start.model_dump_json()],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -96,11 +96,11 @@ async def carry_out(
             pass_fds=[] if lock is None else [lock],
             start_new_session=True,
         )
-    assert keeper.stdout is not None
-    with keeper.stdout:
-        await wait_until(SystemClock(), lambda: keeper.poll() is not None, every=0.05)
+    assert child.stdout is not None
+    with child.stdout:
+        await wait_until(SystemClock(), lambda: child.poll() is not None, every=0.05)
         with suppress(ValueError):  # Not from the record, which a full disk may have refused.
-            return start.model_copy(update={"finished": True, "fault": json.loads(keeper.stdout.read())})
+            return start.model_copy(update={"finished": True, "fault": json.loads(child.stdout.read())})
     return start
 
 

@@ -26,7 +26,7 @@ def name_of(position: int) -> str:
 
 async def bad_addresses(notify: NotifySettings) -> list[str]:
     """Nothing is sent."""
-    faults = await asyncio.gather(*(_ask_courier(url) for url in notify.urls))
+    faults = await asyncio.gather(*(_ask_child(url) for url in notify.urls))
     return [
         f"Cannot use {name_of(position)}: {fault}."
         for position, fault in enumerate(faults)
@@ -41,22 +41,22 @@ def require_addresses(notify: NotifySettings) -> None:
 
 
 async def send(url: SecretStr, message: Message) -> str | None:
-    return await _ask_courier(url, message)
+    return await _ask_child(url, message)
 
 
 async def ping(url: SecretStr, *, failed: bool = False) -> str | None:
     """Healthchecks takes ``/fail`` after a check's address as news of a failure."""
     parts = urlsplit(url.get_secret_value())
     failure = parts._replace(path=f"{parts.path.rstrip('/')}/fail").geturl()
-    return await _ask_courier(SecretStr(failure) if failed else url, ping=True)
+    return await _ask_child(SecretStr(failure) if failed else url, ping=True)
 
 
-async def _ask_courier(url: SecretStr, message: Message | None = None, *, ping: bool = False) -> str | None:
+async def _ask_child(url: SecretStr, message: Message | None = None, *, ping: bool = False) -> str | None:
     """The address goes through a pipe, since anyone can read a process's arguments."""
     job = {"url": url.get_secret_value(), "ping": ping, "parent": os.getpid()}
     try:
-        courier = subprocess.Popen(
-            [sys.executable, "-P", "-m", "qedflow.flows.alerts.courier"],
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", "qedflow.flows.alerts.send_process"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -65,12 +65,12 @@ async def _ask_courier(url: SecretStr, message: Message | None = None, *, ping: 
         )
     except OSError:
         return _NO_ANSWER
-    with courier:
-        assert courier.stdin is not None and courier.stdout is not None
+    with child:
+        assert child.stdin is not None and child.stdout is not None
         try:
-            with suppress(BrokenPipeError), courier.stdin:
-                courier.stdin.write(json.dumps(job | {"message": message and message.model_dump()}).encode())
-            await wait_until(SystemClock(), lambda: courier.poll() is not None, every=0.02)
+            with suppress(BrokenPipeError), child.stdin:
+                child.stdin.write(json.dumps(job | {"message": message and message.model_dump()}).encode())
+            await wait_until(SystemClock(), lambda: child.poll() is not None, every=0.02)
         finally:
-            courier.kill()
-        return courier.stdout.read().decode().strip() or None if courier.returncode == 0 else _NO_ANSWER
+            child.kill()
+        return child.stdout.read().decode().strip() or None if child.returncode == 0 else _NO_ANSWER

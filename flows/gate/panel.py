@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from qedflow.core.gate.acceptance import Seat, repeated_objection, seats
+from qedflow.core.gate.acceptance import PassKind, passes_needed, repeated_objection
 from qedflow.core.gate.checks import Check, Lens
 from qedflow.core.gate.planting import PlantedFlaw, Planting
 from qedflow.core.gate.quotations import located
@@ -30,7 +30,7 @@ def lens_for(number: int) -> Lens:
 @dataclass
 class Panel:
     attempt: GateAttempt
-    _asked: Counter[Seat] = field(default_factory=Counter)
+    _asked: Counter[PassKind] = field(default_factory=Counter)
     _rounds: int = 0
     _flaws: list[tuple[PlantedFlaw, Planting]] = field(default_factory=list)
 
@@ -38,23 +38,23 @@ class Panel:
         """One referee goes first, alone, since most flawed proofs fall to it."""
         if not self.attempt.terms.seats:
             return True
-        _, reading = self._ask(Seat(self.attempt.terms.seats[0]))
+        _, reading = self._ask(PassKind(self.attempt.terms.seats[0]))
         self.attempt.note(check := await reading)
         return await self.attempt.dismisses(check.findings, check)
 
     async def read(self) -> bool:
-        """Ask referees until every seat has its passes or a flaw is confirmed. Those in flight finish."""
+        """Ask referees until every kind of pass is given or a flaw is confirmed. Those in flight finish."""
         attempt, terms = self.attempt, self.attempt.terms
-        needed, reading = seats(terms, attempt.checks, attempt.measurements), dict[str, Seat]()
+        needed, reading = passes_needed(terms, attempt.checks, attempt.measurements), dict[str, PassKind]()
         self._rounds += 1
         key = f"{terms.lineage}panel{self._rounds if self._rounds > 1 else ''}"
         async with Branches[Check](attempt.desk.recorder, key) as branches:
 
             def ask_more() -> None:
-                for seat, passes in needed.items():
-                    for _ in range(self._wanted(seat, passes) - list(reading.values()).count(seat)):
-                        name, work = self._ask(seat)
-                        reading[name] = seat
+                for kind, passes in needed.items():
+                    for _ in range(self._wanted(kind, passes) - list(reading.values()).count(kind)):
+                        name, work = self._ask(kind)
+                        reading[name] = kind
                         branches.start(name, work)
 
             ask_more()
@@ -64,29 +64,29 @@ class Panel:
                 if attempt.wants_every_flaw or not attempt.standing:
                     await attempt.dismisses(check.findings, check)
                 ask_more()
-        filled = all(self._passes(seat) >= passes for seat, passes in needed.items())
+        filled = all(self._passes(kind) >= passes for kind, passes in needed.items())
         return filled and not attempt.standing and repeated_objection(attempt.checks) is None
 
-    def _passes(self, seat: Seat) -> int:
-        return sum(check.passed and seat.filled_by(check) for check in self.attempt.checks)
+    def _passes(self, kind: PassKind) -> int:
+        return sum(check.passed and kind.filled_by(check) for check in self.attempt.checks)
 
-    def _wanted(self, seat: Seat, passes: int) -> int:
-        """How many referees should be reading for this seat now."""
+    def _wanted(self, kind: PassKind, passes: int) -> int:
+        """How many referees should be reading for this kind of pass now."""
         attempt = self.attempt
-        finished = sum(map(seat.filled_by, attempt.checks))
+        finished = sum(map(kind.filled_by, attempt.checks))
         if attempt.standing or repeated_objection(attempt.checks):
-            more = attempt.wants_every_flaw and seat.lens is None
+            more = attempt.wants_every_flaw and kind.lens is None
             return more * (min(passes, _READINGS_OF_A_FLAWED_PAPER) - finished)
         so_far = sum(check.passed and check.role == "referee" for check in attempt.checks)
-        width = passes if attempt.terms.hurried or (seat.quota.wide and so_far) else 1 + so_far
+        width = passes if attempt.terms.hurried or (kind.quota.wide and so_far) else 1 + so_far
         allowed = 2 * passes + 2 - finished  # Dismissed objections are made up for.
-        return min(width, passes - self._passes(seat), allowed)
+        return min(width, passes - self._passes(kind), allowed)
 
-    def _ask(self, seat: Seat) -> tuple[str, Coroutine[Any, Any, Check]]:
+    def _ask(self, kind: PassKind) -> tuple[str, Coroutine[Any, Any, Check]]:
         attempt, after = self.attempt, self.attempt.last
-        self._asked[seat] += 1
-        name, number = f"referee{self._asked.total()}", self._asked[seat]
-        brief = self._brief(seat.quota, number, seat.lens or lens_for(number))
+        self._asked[kind] += 1
+        name, number = f"referee{self._asked.total()}", self._asked[kind]
+        brief = self._brief(kind.quota, number, kind.lens or lens_for(number))
 
         def ask(key: str, replaced: int) -> Awaitable[Check]:
             standing_in = brief._replace(number=number + replaced)

@@ -13,7 +13,7 @@ from simulation import Simulator
 
 from qedflow.core.config.settings import Settings
 from qedflow.core.output.folder import OutputFolder
-from qedflow.evals.comparison.conduct import compare_runs
+from qedflow.evals.comparison.running import compare_runs
 from qedflow.flows.run.series import Series
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
