@@ -18,7 +18,7 @@ from qedflow.core.clock import Clock
 from qedflow.core.errors import DiskFullError, FolderBusyError
 from qedflow.core.output.locks import Lock
 from qedflow.core.scheduling.budget import Account, Spend, total_spend
-from qedflow.core.scheduling.slots import Claim, Grant, Ticket, dispatch, on_claim
+from qedflow.core.scheduling.slots import Claim, Grant, Ticket, dispatch
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,6 @@ class SharedBroker:
 
     @asynccontextmanager
     async def hold(self, claim: Claim) -> AsyncIterator[Grant]:
-        on_claim.get()()
         name = uuid.uuid4().hex
         granted = self._waiting[name] = asyncio.get_running_loop().create_future()
         self._claims[name] = claim

@@ -21,7 +21,7 @@ from qedflow.core.lean.formalising import is_background
 from qedflow.core.ports import Broker, Transport
 from qedflow.core.scheduling.budget import RequestRate, Spend
 from qedflow.core.scheduling.reserve import account_with_reserve, is_search
-from qedflow.core.scheduling.slots import Claim, Grant, Priority, on_uptake
+from qedflow.core.scheduling.slots import Claim, Grant, Priority, on_claim, on_uptake
 from qedflow.core.scheduling.time_budget import TimeBudget
 from qedflow.serving.client.call import Call, charged_usage
 from qedflow.serving.client.images import ImageFallback
@@ -151,6 +151,7 @@ class ModelClient:
                             call.cached_on or turn.replica, avoid=retry.refused_by
                         )
                         claim = self._claim(call, replicas, retry.max_tokens())
+                        on_claim.get()()
                         grant = await held.enter_async_context(self._broker.hold(claim))
                         if grant.replica and pool.endpoint.rented and claim.priority > Priority.CONTINUE:
                             await pool.back_off(grant.replica)

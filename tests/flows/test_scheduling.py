@@ -5,7 +5,7 @@ import math
 import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import aclosing, asynccontextmanager
 
 import pytest
 from faults import Ledger, answers, await_accepted, calls, kill, process_of
@@ -18,7 +18,8 @@ from qedflow.core.clock import SystemClock
 from qedflow.core.config.settings import Endpoint, Retries, Timeouts
 from qedflow.core.errors import OutOfTimeError
 from qedflow.core.journal.records import Attempt, Stop
-from qedflow.core.scheduling.slots import Priority
+from qedflow.core.scheduling.broker import SharedBroker
+from qedflow.core.scheduling.slots import Grant, Priority
 from qedflow.evals.rehearsal.virtual_time import VirtualClock, run_in_virtual_time
 from qedflow.serving.client.call import Call
 from qedflow.serving.client.prefixes import Prefixes
@@ -306,7 +307,16 @@ def test_a_slow_first_attempt_is_joined_by_others_after_a_tenth_of_the_time(
     assert run_in_virtual_time(work()) == pytest.approx([0, 300, 300], abs=5)
 
 
-def test_a_search_starts_no_more_attempts_while_its_reviews_queue(tmp_path, monkeypatch):
+class OtherBroker(SharedBroker):
+    """Like a pool's, it has a ``hold`` of its own."""
+
+    @asynccontextmanager
+    async def hold(self, claim):
+        yield Grant(replica=next(iter(claim.replicas)), max_tokens=claim.max_tokens)
+
+
+@pytest.mark.parametrize("broker", [SharedBroker, OtherBroker])
+def test_a_search_starts_no_more_attempts_while_its_reviews_queue(tmp_path, monkeypatch, broker):
     class QueuingReviews(ScriptedModel):
         async def send(self, endpoint, replica, request, progress):
             if request.role == "review":
@@ -321,6 +331,7 @@ def test_a_search_starts_no_more_attempts_while_its_reviews_queue(tmp_path, monk
         return Counter(request.role for request in bench.requests)
 
     monkeypatch.setattr("workbench.SystemClock", VirtualClock)
+    monkeypatch.setattr("workbench.SharedBroker", broker)
     roles = run_in_virtual_time(work())
     assert 2 <= roles["solve"] == roles["review"] <= 8
 
