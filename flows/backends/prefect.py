@@ -117,6 +117,7 @@ class PrefectBackend(SubprocessBackend):
         super().__init__(run, children)
         self._flow_runs, self._api, self._host = flow_runs, flow_runs.api, host
         self._keeping_up = run.in_background(host.keep_up()) if host else None
+        self._plain_forks = self._forks
         if host is not None:
             module = "qedflow.flows.prefect.problem_process"
             self._forks = ForkServer(children, module, host.environ, run.folder.log("problems"))
@@ -130,7 +131,7 @@ class PrefectBackend(SubprocessBackend):
         self._listened_at = self._card_shown_at = -math.inf
         self._pause = PauseSwitch(run.folder, None, RUN_PAUSED)
         self._dropped: set[str] = set()
-        """Cancelled or deleted while paused. The queue hears of a Cancel only for one that has started."""
+        """Cancelled or deleted while queued. The queue hears of a Cancel only for one that has started."""
         self._runners = 1
         self._cancelled_at: dict[str, float] = {}
 
@@ -147,6 +148,8 @@ class PrefectBackend(SubprocessBackend):
             self._given_up, self._run.reports.ui_url = True, None
             self._run.note(WITHOUT_PREFECT)
             self._tell_nothing_is_shown(self._processes)
+            self._forks.close()
+            self._forks = self._plain_forks  # The fault may be that Prefect cannot even be imported.
             await self._close(patience=0)
         troubled, self._failed = self._failed, False
         if self._is_out_of_reach():
@@ -177,7 +180,6 @@ class PrefectBackend(SubprocessBackend):
     async def _spawn(self, stem: str) -> None:
         if self._given_up:
             await super()._spawn(stem)
-            self._tell_nothing_is_shown([stem])
         elif self._view.folder.problem_lock(stem).holder() is not None:
             return  # A Resume has just started it.
         elif self._host is None:
@@ -194,16 +196,21 @@ class PrefectBackend(SubprocessBackend):
             self._processes[stem].tell("")
 
     async def _follow_processes(self, started: Collection[str]) -> None:
-        """Give each its flow run. Show the end of one that died, as a runner does for its own."""
+        """Give each its flow run. Show the end of one that could not, as a runner does for its own."""
         for stem, process in list(self._processes.items()):
-            problem = self._view.problems[stem]
             if stem in self._untold:
                 process.tell(await self._flow_runs.claim(stem) or "")
                 self._untold.remove(stem)
-            if not process.is_alive() and (process.returned or stem not in started):
-                if not process.returned and not problem.live:
+            if process.is_alive() or (stem in started and not process.returned):
+                continue
+            if not process.returned and not (problem := self._view.problems[stem]).live:
+                state = (await self._flow_runs.states([stem]))[stem]
+                if state is WorkerState.CANCELLED and stem in self._run.queue.waiting:
+                    self._dropped.add(stem)  # It stopped for another reason just as the Cancel came.
+                    continue
+                if state is not WorkerState.WAITING:  # Or a Retry would be undone.
                     await self._flow_runs.show_stopped(problem, self._view.settings.run)
-                del self._processes[stem]
+            del self._processes[stem]
 
     async def _observe(self, stems: Collection[str]) -> dict[str, WorkerState]:
         own = await super()._observe([stem for stem in stems if stem in self._processes])

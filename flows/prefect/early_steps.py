@@ -13,11 +13,15 @@ from prefect.context import FlowRunContext
 from qedflow.core.journal.outages import OUTAGE_LOG
 from qedflow.core.journal.records import StepResult
 from qedflow.core.ports import Executor, S
+from qedflow.flows.prefect.executor import MOST_REPLAYS_SHOWN
 
 
 @dataclass
 class _EarlyStep:
-    show: Callable[[Executor], Awaitable[StepResult]] = field(init=False)
+    name: str
+    key: str
+    after: Sequence[str]
+    replayed: bool
     news: "asyncio.Queue[logging.LogRecord | StepResult | BaseException]" = field(
         default_factory=asyncio.Queue
     )
@@ -76,10 +80,9 @@ class EarlyExecutor:
                 for variable, value in self._flow_context.items():
                     variable.set(value)
             return await self._executor.run(name, key, after, body, replayed=replayed)
-        if self._steps is None:
+        if self._steps is None or (replayed and len(self._steps) > MOST_REPLAYS_SHOWN):
             return await body()
-        self._steps.append(step := _EarlyStep())
-        step.show = lambda executor: executor.run(name, key, after, step.act_out, replayed=replayed)
+        self._steps.append(step := _EarlyStep(name, key, after, replayed))
         token = _step.set(step)
         try:
             step.news.put_nowait(result := await body())
@@ -96,7 +99,7 @@ class EarlyExecutor:
     async def _show(self, steps: Sequence[_EarlyStep], executor: Executor) -> None:
         async def show(step: _EarlyStep) -> None:
             with suppress(Exception, asyncio.CancelledError):  # Its caller has had the error.
-                await step.show(executor)
+                await executor.run(step.name, step.key, step.after, step.act_out, replayed=step.replayed)
 
         for step in steps:
             step.showing = asyncio.create_task(show(step))

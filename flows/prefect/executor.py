@@ -32,7 +32,7 @@ _ARTIFACT_SECONDS = 20
 _LINK_SECONDS = 3
 """A step that ends sooner gets its link to the console at its end, and only if it made a call."""
 _MOST_WAITING_ARTIFACTS = 200
-_MOST_REPLAYS_SHOWN = 150
+MOST_REPLAYS_SHOWN = 150
 """A longer journal replays out of sight, since slots stand idle meanwhile."""
 
 
@@ -71,7 +71,7 @@ class PrefectExecutor:
         """``shown_before`` says that the flow run lists the finished steps already."""
         logging.getLogger(OUTAGE_LOG).addHandler(_TO_PREFECT)
         self._recorder = recorder
-        self._shows_replays = not shown_before and len(recorder.state.steps) <= _MOST_REPLAYS_SHOWN
+        self._shows_replays = not shown_before and len(recorder.state.steps) <= MOST_REPLAYS_SHOWN
         self._groups = GroupTasks(UUID(runtime.flow_run.id), recorder.state.steps, shown_before=shown_before)
         self._references: dict[str, TaskHandle] = {}
         self._artifacts: set[asyncio.Task[None]] = set()

@@ -31,6 +31,10 @@ class ProblemWork:
         """Whether it will be shown is known."""
         self.status = asyncio.create_task(self._run(folder, stem))
 
+    @property
+    def is_shown(self) -> bool:
+        return self._flow is not None
+
     async def show_on(self, page: ProblemPage) -> Shown:
         """Call inside the flow. It returns the state to end in."""
         self._flow = page, contextvars.copy_context()

@@ -1,9 +1,9 @@
 """Problems work while Prefect starts, and it shows all that they did."""
 
 import pytest
-from faults import answers, calls, kill, process_of
-from prefect_ui import cancel, listed, reaches
-from running import LIGHT_GATE, Command, results, wait_for, write_problems
+from faults import BRISK, ENDLESS, answers, calls, kill, process_of, repeats
+from prefect_ui import cancel, listed, pause, reaches, resume, retry
+from running import LIGHT_GATE, Command, qedflow, results, wait_for, write_problems
 from simulation import Simulator
 
 
@@ -54,3 +54,51 @@ def test_steps_taken_before_prefect_is_up_are_shown_with_their_tokens_and_edges(
                 cancel(api, reaches(api, "slow", "Running", after=slow))
                 assert run.finish() == 1 and run.leaves_nothing_behind()
     assert "Cancelled" in results(out)["slow"]["reason"]
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_a_click_holds_when_it_comes_before_the_process_has_entered_its_flow_run(tmp_path, migrated):
+    problems, out = write_problems(tmp_path, "cancelled", "paused"), tmp_path / "out"
+    migrated(out)
+    with Simulator(latency=0.05, fates={"*": ENDLESS}) as simulator:
+        simulator.add_fault("hang", problem="cancelled", count=1)
+        simulator.add_fault("hang", problem="paused", count=1)
+        with Command(tmp_path, "run", problems, "--out", out, env=simulator.env | BRISK) as run:
+            (server,) = wait_for(lambda: run.processes("prefect.server"), "Prefect to be starting")
+            server.suspend()
+            wait_for(lambda: len(simulator.served()) == 2, "both calls")
+            processes = [*process_of(run, out, "cancelled"), *process_of(run, out, "paused")]
+            for process in processes:
+                process.suspend()
+            server.resume()
+            with run.prefect() as api:
+                cancel(api, reaches(api, "cancelled", "Starting"))
+                pause(api, reaches(api, "paused", "Starting"))
+                for process in processes:
+                    process.resume()
+                cancelled = reaches(api, "cancelled", "Cancelled")
+                reaches(api, "paused", "Running")
+                simulator.stop()  # This ends the call in flight.
+                paused = reaches(api, "paused", "Paused")
+                assert len(simulator.served()) == 2
+                simulator.start()
+                for name in ("cancelled", "paused"):
+                    simulator.set_fate(name, solved_in=1)
+                retry(api, cancelled)
+                reaches(api, "cancelled", "Proved")
+                resume(api, paused)
+                assert run.finish() == 0 and run.leaves_nothing_behind()
+    assert set(answers(out).values()) == {"accepted"} and not repeats(simulator)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_a_run_goes_on_when_prefect_cannot_be_imported(tmp_path):
+    with Simulator(latency=0, fates={"*": {"solved_in": 1}}) as simulator:
+        environment = simulator.env | LIGHT_GATE | {"PREFECT_CLIENT_MAX_RETRIES": "many"}
+        code, output = qedflow(
+            tmp_path, "run", write_problems(tmp_path, "p"), "--out", "out", env=environment
+        )
+    assert code == 0 and "the run went on without it" in output, output
+    assert answers(tmp_path / "out") == {"p": "accepted"}
