@@ -15,6 +15,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, supp
 
 from qedflow.core.clock import wait_until
 from qedflow.core.journal.records import Phase, Status, Stop
+from qedflow.core.scheduling.overlapping import SLOTS_VARIABLE
 from qedflow.flows.backends.children import Children
 from qedflow.flows.backends.forking import ForkServer
 from qedflow.flows.backends.processes import SubprocessBackend
@@ -105,6 +106,7 @@ def _choose_server(
     elif (served := find_served(run.folder)) is not None:
         log.warning("qedflow serve is up on this folder, so problems run with its environment variables.")
         api, deployment = served.api(run.folder, environ), served.deployment
+        environ[SLOTS_VARIABLE] = str(run.folder.served_slots)  # For the screening, which runs here.
     else:
         host = host_for(stack, run.folder, manifest.run_id, run.settings.prefect, children, run.clock)
         api, deployment = host.api, host.deployment

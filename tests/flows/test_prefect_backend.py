@@ -1,17 +1,26 @@
-"""What is kept of the steps taken before Prefect is up, and what is shown when a process could not."""
+"""The local Prefect backend without a server. test_early_start.py tries it with one."""
 
 import contextvars
 import gc
+import os
 import weakref
+from contextlib import aclosing, closing
 from types import SimpleNamespace
-from unittest.mock import AsyncMock, Mock
+from unittest.mock import AsyncMock, Mock, patch
 
 import pytest
 
+from qedflow.core.clock import SystemClock
 from qedflow.core.journal.records import StepResult
-from qedflow.flows.backends.prefect import PrefectBackend
+from qedflow.core.output.folder import OutputFolder
+from qedflow.core.output.login import host_lock
+from qedflow.core.scheduling.broker import SharedBroker
+from qedflow.core.scheduling.overlapping import open_broker
+from qedflow.core.scheduling.slots import Claim, Priority
+from qedflow.flows.backends.prefect import PrefectBackend, _choose_server
 from qedflow.flows.prefect.early_steps import EarlyExecutor
 from qedflow.flows.prefect.executor import MOST_REPLAYS_SHOWN
+from qedflow.flows.prefect.served import ServeProcess, announce
 from qedflow.flows.run.queue import WorkerState
 
 
@@ -64,3 +73,15 @@ async def test_showing_the_end_of_a_process_undoes_no_cancel_or_retry(state, que
     backend._processes["p"] = Mock(is_alive=lambda: False, returned=False)
     assert await backend.poll([]) == workers
     assert flow_runs.show_stopped.called == shows_end
+
+
+async def test_a_command_on_a_served_folder_counts_its_own_calls_with_the_other_runs(tmp_path):
+    folder, clock = OutputFolder(tmp_path), SystemClock()
+    claim = Claim(problem="p", priority=Priority.WRITE, replicas={"a": 1, "b": 1}, max_tokens=1, hold_for=60)
+    with host_lock(folder), patch.dict(os.environ):
+        announce(folder, ServeProcess(pid=os.getpid(), api_url="http://127.0.0.1:9", deployment="local"))
+        flow_runs, _ = _choose_server(None, Mock(folder=folder), None)
+        ours, theirs = open_broker(folder.broker, clock), SharedBroker(folder.served_slots, clock)
+    with closing(ours), closing(theirs):
+        async with aclosing(flow_runs.api), theirs.hold(claim) as first, ours.hold(claim) as second:
+            assert {first.replica, second.replica} == {"a", "b"}
