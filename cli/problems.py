@@ -34,6 +34,7 @@ def problems(
     from qedflow.core.config.loading import find_config, load_input_settings
     from qedflow.core.lean.commands import theorem_of
     from qedflow.core.problems.reader import read_problems
+    from qedflow.reports.page.macros import body_of, take_setup
     from qedflow.reports.text.listing import inert
 
     flags = reading(split, statement_key, id_key)
@@ -52,9 +53,8 @@ def problems(
     table.add_column("Characters", justify="right")
     table.add_column("Statement", overflow="fold")
     for problem in found.problems:
-        opening = _shortened(
-            theorem_of(problem.latex) if problem.in_lean else " ".join(problem.latex.split())
-        )
+        words = body_of(take_setup(problem.latex[:50_000])[1]).split() or problem.latex.split()
+        opening = _shortened(theorem_of(problem.latex) if problem.in_lean else " ".join(words))
         cells = (
             _shortened(problem.id),
             problem.stem + problem.language.suffix,

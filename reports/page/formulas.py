@@ -20,9 +20,11 @@ from qedflow.reports.data.summary import AnyProblem
 from qedflow.reports.page.macros import (
     Macros,
     UnreadableMacroError,
+    body_of,
     expand,
     merged,
     take_definitions,
+    take_setup,
     without_comments,
 )
 
@@ -80,9 +82,8 @@ def formulas_filter(context: Context, text: str, paper: AnyProblem | Macros | No
 
 def statement(latex: str) -> Markup:
     """Without its preamble, comments and definitions."""
-    macros, text = take_definitions(without_comments(latex))
-    body = text.partition(r"\begin{document}")[2] or text
-    body = _LAYOUT.sub(lambda found: found[1] or "", body.partition(r"\end{document}")[0])
+    macros, text = take_setup(latex)
+    body = _LAYOUT.sub(lambda found: found[1] or "", body_of(text))
     words = re.sub(r"(?<!\n)\n(?!\n|\\item)", " ", body.strip())
     return with_formulas(re.sub(r"\n{3,}", "\n\n", words), macros)
 

@@ -18,6 +18,13 @@ _OTHER_DEFINITION = re.compile(
     r"\\(?:[gex]def|mathchardef|(?:New|Renew|Declare)DocumentCommand|DeclareMath(?:Symbol|Accent|Alphabet"
     r"|Delimiter)|DeclarePairedDelimiterX(?:PP)?|(?:re)?newrobustcmd)\*?\s*\{?(\\[a-zA-Z]+)"
 )
+_OWN_PACKAGE = re.compile(
+    r"\\begin\{filecontents\*\}\{[^{}]{1,200}\.(?:sty|cls|bib)\}.*?(?:\\end\{filecontents\*\}|\Z)", re.DOTALL
+)
+_SETUP = re.compile(
+    r"\\(?:documentclass|usepackage|usetikzlibrary|newtheorem|theoremstyle|numberwithin)\*?"
+    r"(?:\[[^\[\]]{0,200}\]|\{[^{}]{0,200}\})+|\\makeat(?:letter|other)"
+)
 _COMMENT = re.compile(r"(\\.)|%[^\n]*(?:\n[ \t]*+(?!\n))?", re.DOTALL)
 # The typesetter's commands that take arguments. LaTeX gives these all of a macro that stands for one.
 _TAKES_TWO = re.compile(
@@ -114,6 +121,16 @@ def take_definitions(text: str) -> tuple[Macros, str]:
     changed = {name for found in definitions for name in found} | {name for name, _ in aliases}
     definitions += [{name: None if target in changed else PageMacro(target)} for name, target in aliases]
     return merged(*definitions), rest
+
+
+def take_setup(latex: str) -> tuple[Macros, str]:
+    """A statement's macros, and its text without comments or the usual lines of a macro file."""
+    macros, text = take_definitions(without_comments(latex))
+    return macros, _SETUP.sub("", _OWN_PACKAGE.sub("", text))
+
+
+def body_of(text: str) -> str:
+    return (text.partition(r"\begin{document}")[2] or text).partition(r"\end{document}")[0]
 
 
 def expand(text: str, macros: Macros) -> str:

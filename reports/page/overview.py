@@ -13,7 +13,7 @@ from qedflow.reports.data.results import Result
 from qedflow.reports.data.status import ProblemStatus, RunStatus
 from qedflow.reports.data.summary import AnyRun, ProblemSummary, RunSummary
 from qedflow.reports.data.view import RunView
-from qedflow.reports.page.macros import take_definitions, without_comments
+from qedflow.reports.page.macros import body_of, take_setup
 
 _LONGEST_TITLE = 130
 _TITLE = re.compile(
@@ -22,7 +22,7 @@ _TITLE = re.compile(
 )
 _NOT_WORDS = re.compile(
     r"\\(?:begin|end)\{(?i:prob|ques|th|lem|conj|document|center)[a-z]*\*?\}"
-    r"|\\(?:label|documentclass|usepackage|author|date)(?:\[[^\]]*\])?\{[^{}]*\}|\\(?:maketitle|noindent)\b"
+    r"|\\(?:label|author|date)(?:\[[^\]]*\])?\{[^{}]*\}|\\(?:maketitle|noindent)\b"
 )
 _STYLED = re.compile(r"\\(?:emph|textbf|textit|(?:sub)*section\*?|paragraph)\{([^{}]*)\}")
 _LEAD = re.compile(r"\A\s*(?:\{\\bf +)?problem(?: statement\b[:.]?|[:.])\}?", re.IGNORECASE)
@@ -65,13 +65,12 @@ def overview_rows(view: RunSummary, status: RunStatus) -> list[OverviewRow]:
 @lru_cache(maxsize=1024)
 def title_of(latex: str) -> str:
     """The statement's title, or else its first words. It is never cut inside a formula."""
-    text = take_definitions(without_comments(latex[:50_000]))[1]
-    head, begun, body = text.partition("\\begin{document}")
+    text = take_setup(latex[:50_000])[1]
     named = _TITLE.search(text)
     # A later lemma's name is not the problem's.
     if named and named[0].startswith("\\begin") and _words(named.string[: named.start()]):
         named = None
-    words, title = _words((named[1] or named[2]) if named else body if begun else head), ""
+    words, title = _words((named[1] or named[2]) if named else body_of(text)), ""
     for word in words:
         if len(title) + len(word) > _LONGEST_TITLE or _DISPLAY.search(word):
             return f"{title}…" if title else ""

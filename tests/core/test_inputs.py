@@ -429,3 +429,9 @@ def test_the_table_shows_markup_and_escapes_as_text():
     shown = run_command("in.json").stdout
     assert "[/b]\\x1b[2J" in shown
     assert ":smile: [red]x" in shown
+
+
+def test_the_table_shows_the_statement_and_not_the_macro_file_before_it():
+    macros = r"\usepackage{amsthm} \newtheorem{lemma}{Lemma} \newcommand{\R}{\mathbb{R}} % A note."
+    write([{"id": "p", "latex": macros + "\nIs it so?"}])
+    assert run_command("in.json").stdout.splitlines()[1].split()[3:] == ["Is", "it", "so?"]

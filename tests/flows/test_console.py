@@ -95,6 +95,8 @@ def test_a_folder_of_runs_lists_them_and_names_one_that_cannot_be_read(tmp_path)
         ("\\newcommand{\\R}{x}\n% A note.\n\\begin{problem}Is \\emph{it} so?\\end{problem}", "Is it so?"),
         (r"\begin{Ques}{\bf Problem:} Solve \begin{align}x = 1\end{align}", "Solve …"),
         (r"\begin{problem}[Cycles] Show it.", "Cycles"),
+        (r"\theoremstyle{plain}\newtheorem{lemma}[thm]{Lemma}\begin{lemma}[Cycles] Show it.", "Cycles"),
+        (r"\begin{filecontents*}{my.sty}\ProvidesPackage{my}\end{filecontents*}\usepackage{my} So?", "So?"),
         (r"Use this. \begin{lemma}[Zorn] It holds.", r"Use this. [Zorn] It holds."),
         ("Show that $" + "x + " * 60 + "y$ is odd.", "Show that …"),
         (r"\title{Maps on $(0,1]$ are bounded} Prove it.", "Maps on $(0,1]$ are bounded"),

@@ -60,6 +60,11 @@ def test_a_statement_uses_its_preamble_and_hides_it():
     assert (to_be_set(html), html.striptags()) == ([r"x\in\mathbb R"], r"Let $x\in\R$.")
 
 
+def test_a_statement_hides_the_macro_file_that_it_begins_with():
+    html = statement(r"\usepackage[x]{amsthm}\newtheorem{lemma}{Lemma}[section]\def\R{\mathbb R} Let $\R$.")
+    assert (to_be_set(html), html.striptags()) == ([r"\mathbb R"], r"Let $\R$.")
+
+
 def ink(picture, row):
     """The number of dark pixels."""
     return sum(picture.crop((0, 60 * row, 400, 60 * row + 60)).convert("L").histogram()[:155])
