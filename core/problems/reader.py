@@ -33,7 +33,7 @@ from qedflow.core.problems.problem import Language, Problem, stems_for
 from qedflow.core.problems.records import Records
 from qedflow.core.problems.sheet_problems import looks_like_sheet, read_sheet
 from qedflow.core.projects.archives import is_archive, project_name
-from qedflow.core.projects.definitions import undefined_macros
+from qedflow.core.projects.definitions import undefined_labels, undefined_macros
 from qedflow.core.projects.source import FigureFile, Source, follow, included_by, read_source
 from qedflow.core.text import format_size, read_bytes, read_text
 
@@ -279,13 +279,21 @@ def _whole_statement(latex: str, place: str, origin: Path | Source, faults: Inpu
         faults.warnings.append(f"{error} It is left out.")
         return None
     if unknown := undefined_macros(whole, source.other_packages):
-        more = f" and {len(unknown) - _MOST_NAMED} more" if len(unknown) > _MOST_NAMED else ""
         faults.warnings.append(
-            f"{place}: undefined macros, whose meaning the model must guess: "
-            f"{', '.join(name[:40] for name in unknown[:_MOST_NAMED])}{more}. "
+            f"{place}: undefined macros, whose meaning the model must guess: {_first_of(unknown)}. "
             "Define them, or \\input their file."
         )
+    if unknown := undefined_labels(whole):
+        faults.warnings.append(
+            f"{place}: references to labels that are not in the statement: {_first_of(unknown)}. "
+            "The referees see nothing else, so copy in what it needs."
+        )
     return Source(whole, figures=source.figures) if whole else None
+
+
+def _first_of(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(name[:40] for name in names[:_MOST_NAMED]) + more
 
 
 def _figures(statement: Source, named: Sequence[Path], faults: InputFaults) -> tuple[Figure, ...]:

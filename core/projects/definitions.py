@@ -19,6 +19,8 @@ _DEFINED = re.compile(
 _PICTURE = re.compile(
     r"\\begin\{(tikzpicture|tikzcd|xy|pspicture|algorithmic)\}.*?(?:\\end\{\1\}|\Z)", re.DOTALL
 )
+_REFERENCE = re.compile(r"\\(?:eq|auto|[cC])?ref\*?\{([^{}#\\]{1,200})\}")
+_LABEL = re.compile(r"\blabel(?:\[\w{1,20}\])?\s{0,9}[{=]\{?([^{},\]]{1,200})")
 _NAME = re.compile(r"(?:\\(?:begin\{)?)([a-zA-Z@]+)")
 
 
@@ -47,6 +49,14 @@ def undefined_macros(text: str, packages: Iterable[str] = ()) -> list[str]:
         words = set(_NAME.findall(path.read_text(errors="replace"))) if path.is_absolute() else set()
         unknown = [name for name in unknown if name not in words]
     return [f"\\{name}" for name in unknown]
+
+
+def undefined_labels(text: str) -> list[str]:
+    """Those that the text refers to and does not hold, as in a lemma copied from a paper."""
+    code = code_of(text)
+    labels = {name.strip() for name in _LABEL.findall(code)}
+    used = (name.strip() for names in _REFERENCE.findall(code) for name in names.split(","))
+    return [name for name in dict.fromkeys(used) if name and name not in labels]
 
 
 def shown_packages(packages: dict[str, str], text: str) -> dict[str, str]:

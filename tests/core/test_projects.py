@@ -248,6 +248,16 @@ def test_undefined_macros_are_named_and_standard_ones_are_not():
     assert r": \Hom, \eps. " in warning
 
 
+def test_a_reference_to_the_paper_that_a_lemma_came_from_is_named():
+    text = (
+        r"\newcommand{\see}[1]{\ref{#1}} \label{here} \begin{lemma}[label=option] % \ref{hidden}"
+        "\n"
+        r"By \ref{thm:main}, \eqref{here}, \ref{option} and \cref{here, eq:3}."
+    )
+    (warning,) = read_problems(write({"p.tex": text}) / "p.tex").warnings
+    assert "not in the statement: thm:main, eq:3. " in warning
+
+
 def test_answers_and_references_are_graded_with_what_they_include():
     problems = write({"set.json": json.dumps({"problems": {"p1": "One.", "p2": "Two."}})}, ".") / "set.json"
     files = {
