@@ -61,11 +61,24 @@ def reject(
     json: Json = False,
 ) -> None:
     """Withdraw an accepted proof. TEXT says what is wrong with it."""
-    from qedflow.core.projects.source import read_source
     from qedflow.flows.steering import verbs
 
-    said, tex = _text(text, file), None if draft is None else read_source(draft, _MOST_BYTES).text
+    said, tex = _text(text, file), None if draft is None else _as_one_file(draft)
     give(directory, json, lambda place: verbs.reject(place, problem, said, tex))
+
+
+def _as_one_file(draft: Path) -> str:
+    """A draft that cannot compile alone would be rewritten by a model, and so not be the person's text."""
+    from qedflow.core.projects.source import read_source
+
+    source = read_source(draft, _MOST_BYTES)
+    packages = [name for name in source.shown if name.endswith((".sty", ".cls"))]
+    if needed := [*packages, *source.references.cited, *(it.name or it.place for it in source.figures)]:
+        raise InputError(
+            f"{draft} needs {', '.join(needed[:5])}, but an answer is one file. \\input your macros, "
+            "list references in thebibliography, and draw figures in TikZ. Nothing was rejected yet."
+        )
+    return source.whole()
 
 
 @steer.command()
@@ -92,7 +105,7 @@ def add(
     statements: Statements,
     problem: Annotated[str | None, typer.Option(metavar="ID", help="The id of a single new problem.")] = None,
     follows: Annotated[
-        str | None, typer.Option("--from", metavar="ID", help="Inherit this problem's proof and lemmas.")
+        str | None, typer.Option("--from", metavar="ID", help="Show workers this problem's proof and lemmas.")
     ] = None,
     split: Split = False,
     statement_key: StatementKey = None,

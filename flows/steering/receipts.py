@@ -72,6 +72,11 @@ def _notes(view: RunView, told: Instruction, stopped: bool) -> list[str]:
             "A proof is accepted, so no worker reads this unless you reject it. To ask for more, use "
             "qedflow steer add --from."
         )
+    if told.follows is not None:
+        notes.append(
+            f"The referees will not see {told.follows!r}. If the new statement relies on its definitions, "
+            "give it whole with qedflow steer replace."
+        )
     paused = any(it.state.paused for it in view.problems.values() if told.concerns(it.id))
     if paused and told.verb not in (Verb.PAUSE, Verb.CONTINUE) and told.ends_at is None:
         notes.append("The problem is paused until qedflow steer continue.")

@@ -127,7 +127,8 @@ def test_text_comes_from_a_file_or_standard_input_and_stays_text(run, tmp_path, 
 def test_a_follow_up_inherits_the_proof_and_the_pause_of_all(run):
     watching = run.view
     run.steer("pause")
-    run.steer("add", "--from", "done", "Prove it for all n.")
+    added = run.steer("add", "--from", "done", "Prove it for all n.")
+    assert "referees will not see 'done'" in added["notes"][0]
     assert PROOF in inherited(run, "done-2") and run.state("done-2").paused
     assert run.folder.read_results().entry("done-2").answer == "blank"
     watching.refresh()
@@ -228,6 +229,33 @@ def test_a_live_run_is_waited_for_and_ec2_s_shutdown_is_not_outrun(run):
         assert verbs.extend_deadline(place, 600).repeated
     run.claimed()
     assert run.view.manifest.deadline.ends_at == ends_at + 600
+
+
+@pytest.mark.parametrize(
+    ("line", "needed"),
+    [
+        (r"\usepackage{mine}", "mine.sty"),
+        (r"\cite{a} \bibliography{refs}", "refs.bib"),
+        (r"\includegraphics{plot}", "plot.png"),
+    ],
+)
+def test_a_draft_that_needs_other_files_is_refused_before_the_proof_is_withdrawn(run, tmp_path, line, needed):
+    files = {"mine.sty": r"\def\N{N}", "refs.bib": "@book{a, title={A}}", "plot.png": "", "draft.tex": line}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    reject = ("steer", "reject", run.root, "--problem", "done", "Wrong.", "--draft", tmp_path / "draft.tex")
+    refused = command(*reject)
+    assert refused.code == 2 and f"needs {needed}" in refused.err and not run.view.instructions
+
+
+def test_a_draft_brings_its_macros_and_its_printed_references(run, tmp_path):
+    listed = r"\begin{thebibliography}{1}\bibitem{a} Smith.\end{thebibliography}"
+    (tmp_path / "macros.tex").write_text(r"\def\N{N}")
+    (tmp_path / "draft.bbl").write_text(listed)
+    (tmp_path / "draft.tex").write_text(r"\input{macros} \cite{a} \bibliography{refs}")
+    run.steer("reject", "--problem", "done", "Wrong.", "--draft", tmp_path / "draft.tex")
+    (told,) = run.view.instructions
+    assert r"\def\N{N}" in told.draft and listed in told.draft
 
 
 def test_a_rejected_proof_does_not_ship_as_a_draft(tmp_path):
