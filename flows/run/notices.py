@@ -66,8 +66,8 @@ def gate_notices(settings: Settings) -> list[str]:
     families = {settings.endpoints[name].model_family for name in settings.judges}
     if settings.gate.panel and len(families) == 1:
         notices.append(
-            f"All referees are {families.pop()} models, so they can all miss the same flaw. "
-            "If you can, add an unrelated model with --referee or gate.referees."
+            f"All referees are of one family of models ({families.pop()}), so they can miss the same flaw. "
+            "To use two families, give --referee twice or set gate.referees."
         )
     if settings.gate.citations and settings.run.offline:
         folder = f" beyond the folder {settings.literature.papers}" if settings.literature.papers else ""

@@ -13,7 +13,7 @@ from qedflow.core.config.reloading import current_settings
 from qedflow.core.errors import ConfigError
 from qedflow.core.output.manifest import Manifest
 from qedflow.evals.rehearsal.scenario import rehearsal_settings
-from qedflow.flows.run.notices import budget_notices
+from qedflow.flows.run.notices import budget_notices, gate_notices
 
 CLAUDE, GPT = "anthropic:claude-opus-5", "openai:gpt-6-sol"
 KEYS = {"ANTHROPIC_API_KEY": "anthropic-key", "OPENAI_API_KEY": "openai-key"}
@@ -184,3 +184,11 @@ def test_the_most_that_a_token_budget_costs_allows_for_long_prompts():
 def test_a_rehearsal_needs_no_key_and_keeps_the_prices():
     settings = rehearsal_settings(None, {}, overrides(None, CLAUDE, [GPT]))
     assert [(e.prices.output, e.rented) for e in settings.endpoints.values()] == [(25, False), (10, False)]
+
+
+def test_the_advice_on_referees_ends_the_notice_when_it_is_followed():
+    def notices(*referees):
+        return " ".join(gate_notices(load_settings(None, KEYS, overrides(None, CLAUDE, list(referees)))))
+
+    assert "one family of models (gpt)" in notices(GPT) and "give --referee twice" in notices(GPT)
+    assert "one family" not in notices(GPT, "default")
