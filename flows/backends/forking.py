@@ -18,14 +18,23 @@ from typing import NoReturn
 from qedflow.core.imports import uncollected
 from qedflow.flows.backends.children import Children
 
+_RECEIVED, _RETURNED = b"+", b"."
+
 
 class Forked:
     """The starter's end of a socket, whose other end the process holds for as long as it lives."""
 
-    def __init__(self, channel: socket.socket) -> None:
+    def __init__(self) -> None:
         self.returned = False
         """Its ``main`` came to its end."""
-        self._channel: socket.socket | None = channel
+        ours, self._in_transit = socket.socketpair()
+        self._channel: socket.socket | None = ours
+        self._server: subprocess.Popen[bytes] | None = None
+
+    def ask(self, server: "subprocess.Popen[bytes]", requests: socket.socket) -> None:
+        """We hold the other end until the server has it, since macOS may break one that nobody holds."""
+        socket.send_fds(requests, [b"."], [self._in_transit.fileno()])
+        self._server = server
 
     def tell(self, line: str) -> None:
         if self._channel is not None:
@@ -35,8 +44,12 @@ class Forked:
     def is_alive(self) -> bool:
         if self._channel is None:
             return False
+        if self._server is None or self._server.poll() is not None:
+            self._in_transit.close()
         try:
-            self.returned = bool(self._channel.recv(1, socket.MSG_DONTWAIT))
+            while (said := self._channel.recv(1, socket.MSG_DONTWAIT)) == _RECEIVED:
+                self._in_transit.close()
+            self.returned = said == _RETURNED
         except BlockingIOError:
             return True
         except OSError:
@@ -45,6 +58,7 @@ class Forked:
         return False
 
     def close(self) -> None:
+        self._in_transit.close()
         if self._channel is not None:
             self._channel.close()
             self._channel = None
@@ -59,10 +73,9 @@ class ForkServer:
 
     def fork(self, *arguments: str) -> Forked:
         """It does not wait. If the server dies first, the process seems to have died."""
-        ours, theirs = socket.socketpair()
-        with theirs, suppress(OSError):
-            socket.send_fds(self._requests(), [b"."], [theirs.fileno()])
-        forked = Forked(ours)
+        forked = Forked()
+        with suppress(OSError):
+            forked.ask(*self._running_server())
         forked.tell(json.dumps(arguments))
         return forked
 
@@ -72,7 +85,7 @@ class ForkServer:
             self._server[1].close()
             self._server = None
 
-    def _requests(self) -> socket.socket:
+    def _running_server(self) -> tuple["subprocess.Popen[bytes]", socket.socket]:
         if self._server is None or self._server[0].poll() is not None:
             self.close()
             ours, theirs = socket.socketpair()
@@ -82,7 +95,7 @@ class ForkServer:
                     __name__, self._module, str(number), env=self._environ, log=self._log, pass_fds=[number]
                 )
             self._server = process, ours
-        return self._server[1]
+        return self._server
 
 
 def _reap(*_: object) -> None:
@@ -99,7 +112,7 @@ def _run(module: str, descriptor: int) -> NoReturn:
         arguments = json.loads(unbuffered.readline())
     sys.modules[module].main(channel.dup(), *arguments)
     with suppress(OSError):
-        channel.sendall(b".")
+        channel.sendall(_RETURNED)
     sys.exit()
 
 
@@ -109,6 +122,8 @@ def _serve(module: str, descriptor: str) -> None:
     signal.signal(signal.SIGCHLD, _reap)
     requests = socket.socket(fileno=int(descriptor))
     while channels := socket.recv_fds(requests, 1, 1)[1]:
+        with suppress(OSError):  # The starter has lost interest.
+            os.write(channels[0], _RECEIVED)
         if os.fork() == 0:
             requests.close()
             _run(module, channels[0])

@@ -294,6 +294,8 @@ class PrefectBackend(SubprocessBackend):
         if host is not None and host.server_deaths >= _MOST_DEATHS:
             return "Its server keeps stopping; see state/logs/prefect-server.log."
         if host is not None and host.runner_deaths >= _MOST_DEATHS:
+            if os.environ.get("PREFECT_API_URL") and not host.has_answered:
+                return "The server in PREFECT_API_URL does not answer."
             return "Its runner keeps stopping; see state/logs/prefect-runner.log."
         if self._failing_since is not None:
             return "It does not answer; see state/logs." if now - self._failing_since > patience else None

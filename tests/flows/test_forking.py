@@ -61,6 +61,15 @@ def test_a_process_outlives_its_server_which_is_started_again(fork):
     assert fork("second")[1] != imported and first.is_alive()
 
 
+def test_a_process_seems_dead_if_its_server_dies_before_forking_it(tmp_path):
+    with Children() as children:
+        server = ForkServer(children, "no_such_module", os.environ, tmp_path / "log")
+        forked = server.fork()
+        wait_for(lambda: not forked.is_alive(), "it to seem dead")
+        server.close()
+    assert not forked.returned and "no_such_module" in (tmp_path / "log").read_text()
+
+
 def test_what_problems_are_forked_from_starts_no_thread():
     script = "import psutil, qedflow.flows.prefect.problem_process; print(psutil.Process().num_threads())"
     assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"1"]
