@@ -135,12 +135,13 @@ def _with_schedules(out: Path, action: Callable[["Schedules"], Awaitable[T]]) ->
     import asyncio
     from contextlib import aclosing
 
+    from qedflow.cli.terminal import warn
     from qedflow.core.output.folder import OutputFolder
     from qedflow.flows.prefect.schedules import Schedules
-    from qedflow.flows.prefect.served import find_served
+    from qedflow.flows.prefect.served import wait_for_served
 
     folder = OutputFolder(out.absolute())
-    served = find_served(folder)
+    served = wait_for_served(folder, lambda: warn("Waiting for qedflow serve to finish starting."))
     if served is None:
         raise InputError(
             f"Nothing is serving {out}. Start qedflow serve {out} and wait for its address, "

@@ -1,6 +1,7 @@
 """How other commands find the ``qedflow serve`` of a folder."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 
 from pydantic import ValidationError
 
@@ -9,6 +10,8 @@ from qedflow.core.output.files import write_atomically
 from qedflow.core.output.folder import OutputFolder
 from qedflow.core.output.login import PASSWORD_VARIABLE, find_login, host_lock
 from qedflow.flows.prefect.api import PrefectApi
+
+_START_SECONDS = 300
 
 
 class ServeProcess(Frozen):
@@ -35,3 +38,14 @@ def find_served(folder: OutputFolder) -> ServeProcess | None:
     except (OSError, ValidationError):
         return None
     return served if host_lock(folder).holder() == served.pid else None
+
+
+def wait_for_served(folder: OutputFolder, on_wait: Callable[[], None]) -> ServeProcess | None:
+    """One that is still starting holds the host lock. So does a run, which also holds the run lock."""
+    for second in range(_START_SECONDS):
+        if find_served(folder) or host_lock(folder).holder() in (None, folder.run_lock().holder()):
+            break
+        if second == 0:
+            on_wait()
+        time.sleep(1)
+    return find_served(folder)

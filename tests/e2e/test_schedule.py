@@ -29,7 +29,9 @@ from qedflow.cli.main import make_app
 from qedflow.core.clock import SystemClock
 from qedflow.core.errors import ConfigError, InputError
 from qedflow.core.output.folder import OutputFolder
+from qedflow.core.output.login import host_lock
 from qedflow.flows.prefect.schedules import find_zone, next_firing, parse_start
+from qedflow.flows.prefect.served import ServeProcess, announce, wait_for_served
 from qedflow.flows.prefect.unsupervised import UnsupervisedRuns
 
 ZURICH, KATHMANDU = ZoneInfo("Europe/Zurich"), ZoneInfo("Asia/Kathmandu")
@@ -224,6 +226,14 @@ def test_what_would_fail_at_the_start_is_refused_when_it_is_scheduled(tmp_path, 
     write_problems(tmp_path, "p")
     refusal = CliRunner().invoke(make_app(), ["schedule", "--tz", "UTC", *arguments]).exception
     assert isinstance(refusal, InputError | ConfigError) and named in str(refusal)
+
+
+def test_scheduling_waits_for_a_serve_that_is_starting_and_not_for_a_run(tmp_path):
+    folder, served = OutputFolder(tmp_path), ServeProcess(pid=os.getpid(), api_url="", deployment="")
+    with host_lock(folder):
+        with folder.run_lock():
+            assert wait_for_served(folder, lambda: pytest.fail("it waited for a run")) is None
+        assert wait_for_served(folder, lambda: announce(folder, served)) == served
 
 
 @pytest.mark.parametrize(
