@@ -99,6 +99,8 @@ def rehearse(
         kv_tokens,
         tuple(map(NodeOutage.parse, outage or ())),
     )
+    if any(it.after >= scenario.settings.run.deadline for it in scenario.outages):
+        raise InputError("--outage comes after the run ends. Give an earlier time, or a longer --deadline.")
     problem_set = read_problems(input, scenario.settings.input, repair=scenario.settings.run.contest)
     require_ids(input, problem_set.problems, only or ())
     problems = [problem for problem in problem_set.problems if not only or problem.id in only]

@@ -52,10 +52,11 @@ def find_bottleneck(scenario: Scenario, slot_use: float, kv_use: float, turns: f
         evidence += f", with {node.states} recurrent states for {node.slots} slots."
         return Bottleneck(name="recurrent_states", evidence=evidence, cure=STATES_CURE)
     if idle:
+        other = "" if settings.run.strategy == "portfolio" else "Use the strategy portfolio. "
         return Bottleneck(
             name="work",
             evidence=f"The run had too few calls to make: {busy}, with memory to spare.",
-            cure="Use the strategy portfolio, with a longer deadline or more problems, or rent fewer nodes.",
+            cure=f"{other}Give the run a longer deadline or more problems, or rent fewer nodes.",
         )
     return Bottleneck(
         name="decoding", evidence=f"The nodes were full: {busy}.", cure="For more tokens, add nodes."

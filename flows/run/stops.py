@@ -4,9 +4,8 @@ from qedflow.core.journal.records import Status, Stop
 from qedflow.core.output.manifest import POOL_RESUME
 
 RESUME = "qedflow resume DIR"
-DEADLINE = Status(
-    stop=Stop.DEADLINE, reason=f"The deadline was reached. To go on, move it: {RESUME} --extend 2h."
-)
+EXTEND = f"To go on, move it: {RESUME} --extend 2h."
+DEADLINE = Status(stop=Stop.DEADLINE, reason=f"The deadline was reached. {EXTEND}")
 SHARE = Status(stop=Stop.SHARE, reason="It has used its share of the time, and other problems were waiting.")
 PAUSED = Status(stop=Stop.PAUSED, reason="Paused. To go on: qedflow steer continue DIR.")
 REPLACED = Status(stop=Stop.PAUSED, reason="Its statement was replaced.")

@@ -14,8 +14,9 @@ from qedflow.core.chat import Message, Outcome, Request, StreamProgress
 from qedflow.core.config.roles import Role
 from qedflow.core.config.settings import Endpoint, Timeouts
 from qedflow.core.errors import UsageError
+from qedflow.evals.rehearsal.bottleneck import find_bottleneck
 from qedflow.evals.rehearsal.hardware import DEFAULT_PROFILE, hardware_of
-from qedflow.evals.rehearsal.scenario import rehearsal_settings
+from qedflow.evals.rehearsal.scenario import Scenario, rehearsal_settings
 from qedflow.evals.rehearsal.virtual_time import VirtualClock, run_in_virtual_time
 from qedflow.infra.nodes.inventory import load_inventory
 from qedflow.serving.sglang.capacity import TOKENS_PER_SLOT
@@ -160,6 +161,14 @@ def test_a_mechanism_switched_off_misses_its_target_and_is_named(flags, missed, 
     assert found[missed] < 0.9
     assert found["bottleneck"]["name"] == bottleneck
     assert cure in found["bottleneck"]["cure"]
+
+
+def test_no_advice_is_given_that_cannot_be_followed():
+    scenario = Scenario(rehearsal_settings(None, {}, {}))
+    idle = find_bottleneck(scenario, slot_use=0.5, kv_use=0.1, turns=1)
+    assert idle.name == "work" and "portfolio" not in idle.cure
+    [problem] = figures("--deadline", "10m", "--solve-rate", 0, *SMALL_NODE, problems=1)["problems"]
+    assert "The deadline was reached." in problem["reason"] and "resume" not in problem["reason"]
 
 
 def test_requests_beyond_the_slots_queue():
@@ -335,6 +344,7 @@ def test_a_real_run_and_the_users_files_are_left_alone():
     [
         ("--outage", "2@6", "cannot be read"),
         ("--outage", "3@6h", "have 2 rented"),
+        ("--outage", "2@30h", "after the run ends"),
         ("--miss-rate", "nan", "from 0 to 1"),
         ("--strategy", "portfolo", "Did you mean portfolio"),
         ("--profile", "b300-wid", "Did you mean"),
