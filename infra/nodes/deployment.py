@@ -84,5 +84,11 @@ def _deployment(
     specs = [make_spec(profile, *pair, keys, environ) for pair in zip(nodes, launch.nodes, strict=True)]
     starts = range(0, len(nodes), size)
     warnings = [*launch.warnings, *(c for at in starts for c in cautions(profile, nodes[at : at + size]))]
+    if any(node.release for node in nodes):
+        warnings += [
+            f"{node.name} has no release command, so `down --release` will not end its rental."
+            for node in nodes
+            if not node.release
+        ]
     replicas = [specs[at : at + size] for at in starts]
     return Deployment(inventory, profile, keys, replicas, list(dict.fromkeys(warnings)))

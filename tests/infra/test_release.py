@@ -90,3 +90,11 @@ def test_a_command_that_hangs_is_stopped(monkeypatch):
     monkeypatch.setattr(releasing, "COMMAND_SECONDS", 0.05)
     done = command("nodes", "down", inventory(["sleep", "60"]), "--release")
     assert done.code == 1 and "sleep was stopped" in done.err
+
+
+@pytest.mark.parametrize(
+    ("commands", "named"), [((None, ["true"]), ["n0"]), ((["true"], ["true"]), []), ((None, None), [])]
+)
+def test_the_plan_names_a_node_that_would_be_left_rented_when_the_others_are_released(commands, named):
+    planned = command("nodes", "plan", "generic", "--inventory", inventory(*commands), "--json")
+    assert [it.split()[0] for it in json.loads(planned.out)["warnings"] if "no release" in it] == named
