@@ -69,7 +69,7 @@ def _tell(out: str, config: Path | None, error: QedflowError) -> None:
     if stamp.exists() and time.time() - stamp.stat().st_mtime < _QUIET_SECONDS:
         return
     # A fault in the input may quote a statement.
-    cause = plain(error, 500) if isinstance(error, ConfigError) else "Its input or folder cannot be used."
+    cause = plain(error, 500) if isinstance(error, ConfigError) else "The command's output says why."
     text = f"The run was refused at its start, so any run.on_end has not run. {cause}"
     alert = Alert(key="refused", kind=Kind.REFUSED, level=Level.FAILURE, at=time.time(), text=text)
     message = compose([alert], place, simulated=False)

@@ -10,8 +10,10 @@ from running import WITHOUT_PREFECT, Command, qedflow, wait_for, write_problems
 from simulation import Simulator
 from webhook import SECRET, Webhook
 
+from qedflow.core.errors import QedflowError
 from qedflow.core.output.folder import OutputFolder
 from qedflow.core.problems.problem import Problem
+from qedflow.flows.alerts.refusals import alerting_refusal
 from qedflow.flows.run.run import Run
 from qedflow.flows.steering import verbs
 from qedflow.flows.steering.places import FolderPlace
@@ -82,6 +84,19 @@ def test_a_refused_run_alerts_once_and_runs_nothing(tmp_path):
         assert len(hook.messages) == 1 and "PASSSES is not a setting" in hook.text and hook.pings == ["/fail"]
         code, output = qedflow(tmp_path, *start, env=env | {"QEDFLOW_NOTIFY__URLS": f"slak://{SECRET}"})
     assert code == 2 and "no service named slak" in output and SECRET not in output and not ends(tmp_path)
+
+
+def test_a_refusal_that_is_not_quoted_is_not_blamed_on_the_input(tmp_path, monkeypatch):
+    @alerting_refusal
+    def start(out):
+        raise QedflowError("PostgreSQL failed")
+
+    with Webhook() as hook:
+        for name, value in (hook.env | {"XDG_CACHE_HOME": str(tmp_path / "cache")}).items():
+            monkeypatch.setenv(name, value)
+        with pytest.raises(QedflowError):
+            start(str(tmp_path))
+    assert "output says why" in hook.text and "PostgreSQL" not in hook.text
 
 
 def test_a_late_instruction_does_not_hold_on_end_back_and_another_user_does_not_run_it(tmp_path, monkeypatch):
