@@ -45,6 +45,11 @@ _REFUSED = re.compile(
     r"(?<!\\)(?:\\\\)*%|\\(?:(?:eq)?ref(?![a-zA-Z])|mmlToken|Declare|mathtoolsset|(?:new|renew|use)tagform)"
 )
 _LAYOUT = re.compile(r"\\(?:maketitle|noindent|(?:small|med|big)skip)(?![a-zA-Z]) *|\\emph\{([^{}$]*)\}")
+_THEOREM = r"(?:theorem|lemma|proposition|corollary|conjecture|claim|definition|problem|question)"
+_HEADING = re.compile(
+    rf"\\begin\{{({_THEOREM})\*?\}}(?:[ \t]*\[([^\[\]]*)\])?\s*(?:\\label\{{[^{{}}]*\}}\s*)?"
+)
+_ENDING = re.compile(rf"\\end\{{{_THEOREM}\*?\}}")
 
 
 def with_formulas(text: str, macros: Macros | None = None) -> Markup:
@@ -84,8 +89,13 @@ def statement(latex: str) -> Markup:
     """Without its preamble, comments and definitions."""
     macros, text = take_setup(latex)
     body = _LAYOUT.sub(lambda found: found[1] or "", body_of(text))
+    body = _HEADING.sub(_heading, _ENDING.sub("\n", body))
     words = re.sub(r"(?<!\n)\n(?!\n|\\item)", " ", body.strip())
     return with_formulas(re.sub(r"\n{3,}", "\n\n", words), macros)
+
+
+def _heading(found: re.Match[str]) -> str:
+    return found[1].capitalize() + (f" ({found[2]}). " if found[2] else ". ")
 
 
 def source(tex: str) -> Markup:

@@ -65,6 +65,11 @@ def test_a_statement_hides_the_macro_file_that_it_begins_with():
     assert (to_be_set(html), html.striptags()) == ([r"\mathbb R"], r"Let $\R$.")
 
 
+def test_a_statement_reads_as_its_theorem_environments_would_print():
+    latex = "\\begin{definition}A.\\end{definition}\n\\begin{lemma}[Key]\\label{l}\n$[0,1]$ is.\n\\end{lemma}"
+    assert statement(latex).striptags() == "Definition. A. Lemma (Key). $[0,1]$ is."
+
+
 def ink(picture, row):
     """The number of dark pixels."""
     return sum(picture.crop((0, 60 * row, 400, 60 * row + 60)).convert("L").histogram()[:155])
