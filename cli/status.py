@@ -84,13 +84,15 @@ def _headline(run: "RunStatus") -> str:
         who = "Running" + (f" (process {run.supervisor_pid})." if run.supervisor_pid else ".")
     elif run.running:
         who = "The run's main process has ended, but a problem is still being worked on."
+    elif run.rehearsal:
+        who, clock = "A rehearsal.", ""
     elif run.state == "finished":
         who = "Finished."
     else:
         how = "Run again on this folder" + ("" if run.seconds_left else " with --extend")
         what = "Stopped with work left" if run.state == "stopped" else "Ended with failures"
         who = f"{what}, and nothing is running. {how} to resume."
-    return f"{who} {run.accepted} of {len(run.problems)} accepted{_outcomes(run)}. {clock}"
+    return f"{who} {run.accepted} of {len(run.problems)} accepted{_outcomes(run)}. {clock}".rstrip()
 
 
 def _outcomes(run: "RunStatus") -> str:

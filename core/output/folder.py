@@ -81,6 +81,11 @@ class OutputFolder:
         return self.root / "report.html"
 
     @property
+    def rehearsal(self) -> Path:
+        """Only a rehearsal's folder has it."""
+        return self.root / "rehearsal.json"
+
+    @property
     def broker(self) -> Path:
         return self.state / "broker.db"
 

@@ -21,7 +21,6 @@ from qedflow.reports.files import ReportFiles
 from qedflow.tasks.export import Exporter
 
 NOTE = "This is a rehearsal in virtual time. No model was called, and nothing was compiled."
-FIGURES = "rehearsal.json"
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ def write_folder(folder: OutputFolder, rehearsal: Rehearsal, figures: Forecast, 
         if rehearsal.screening.state.attempts:
             rehearsal.screening.journal.save(folder.screening)
         asyncio.run(_export(folder, rehearsal))
-        write_output(folder.root / FIGURES, figures.model_dump_json(indent=1).encode() + b"\n")
+        write_output(folder.rehearsal, figures.model_dump_json(indent=1).encode() + b"\n")
         ReportFiles(RunView(folder), _StoppedClock(rehearsal.ended_at)).write_all(running=False)
 
 
@@ -95,5 +94,5 @@ def _files(folder: OutputFolder, stems: Iterable[str]) -> Iterator[Path]:
     for stem in stems:
         yield from (folder.pdf(stem), folder.tex(stem), folder.partial(stem))
         yield from (folder.draft(stem), folder.draft_findings(stem))
-    yield from (folder.results, folder.token_log, folder.progress, folder.report, folder.root / FIGURES)
+    yield from (folder.results, folder.token_log, folder.progress, folder.report, folder.rehearsal)
     yield from (folder.state / "journals", folder.screening)

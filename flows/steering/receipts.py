@@ -54,7 +54,7 @@ def _awaited(told: Instruction, stopped: bool) -> str:
     if stopped:
         return "the run to be resumed"
     if told.verb is Verb.REPLACE:
-        return "the calls in flight on the old statement to finish"
+        return "the problem's process to end, after any calls in flight on the old statement"
     return "the run to read it" if told.problem is None else "the problem's process to read it"
 
 

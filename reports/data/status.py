@@ -43,6 +43,7 @@ class RunStatus(Frozen):
     supervisor_pid: int | None
     ui: str | None
     simulated: bool
+    rehearsal: bool
     started_at: str
     deadline: str
     seconds_left: float
@@ -76,6 +77,7 @@ def run_status(view: RunSummary, now: float) -> RunStatus:
     deadline = view.manifest.deadline
     return RunStatus(
         folder=str(view.folder.root),
+        rehearsal=view.folder.rehearsal.exists(),
         state="running" if running else at_rest,
         running=running,
         supervisor_alive=supervisor is not None,

@@ -169,6 +169,9 @@ def test_no_advice_is_given_that_cannot_be_followed():
     assert idle.name == "work" and "portfolio" not in idle.cure
     [problem] = figures("--deadline", "10m", "--solve-rate", 0, *SMALL_NODE, problems=1)["problems"]
     assert "The deadline was reached." in problem["reason"] and "resume" not in problem["reason"]
+    assert invoke("--deadline", "10m", "--solve-rate", 0, "--out", "out", *SMALL_NODE).exit_code == 0
+    status = CliRunner().invoke(make_app(), ["status", "out"]).output
+    assert status.startswith("A rehearsal. 0 of 2 accepted") and "resume" not in status
 
 
 def test_requests_beyond_the_slots_queue():
