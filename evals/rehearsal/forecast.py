@@ -10,7 +10,6 @@ from qedflow.core.journal.records import Attempt, Phase, Stop
 from qedflow.core.output.results import Answer, explain
 from qedflow.evals.rehearsal.bottleneck import Bottleneck, find_bottleneck
 from qedflow.evals.rehearsal.run import Rehearsal, RehearsedProblem
-from qedflow.flows.run.stops import EXTEND
 from qedflow.reports.data.results import current_result
 from qedflow.simulator.manuscripts import Truth, read_truth
 from qedflow.simulator.virtual.node import VirtualNode
@@ -155,7 +154,7 @@ def _outcome(rehearsed: RehearsedProblem, rehearsal: Rehearsal) -> ProblemForeca
         truth=truth,
         hours_to_acceptance=took,
         output_tokens=_output_tokens(state.attempts),
-        reason=explain(state, answer).replace(f" {EXTEND}", ""),  # A rehearsal cannot be resumed.
+        reason=explain(state, answer),
     )
 
 

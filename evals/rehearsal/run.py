@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import random
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +12,7 @@ from pathlib import Path
 from qedflow.core.clock import Clock, Deadline
 from qedflow.core.journal.database import Journal
 from qedflow.core.journal.recorder import Recorder
-from qedflow.core.journal.records import Opening
+from qedflow.core.journal.records import Opening, Record, Status
 from qedflow.core.ports import S
 from qedflow.core.problems.problem import Problem
 from qedflow.core.scheduling.broker import SharedBroker
@@ -24,7 +24,7 @@ from qedflow.flows.backends.in_process import InProcessBackend
 from qedflow.flows.problem.screening import OPENING, screened_once
 from qedflow.flows.problem.work import work_for_share
 from qedflow.flows.run.queue import ProblemQueue
-from qedflow.flows.run.stops import DEADLINE
+from qedflow.flows.run.stops import DEADLINE, EXTEND
 from qedflow.flows.run.supervisor import supervise
 from qedflow.prompts.library import Prompts
 from qedflow.reports.data.view import ProblemView
@@ -54,6 +54,17 @@ class _WatchingExecutor:
         result = await body()
         self.after_step()
         return result
+
+
+class _RehearsalRecorder(Recorder):
+    """A rehearsal cannot be resumed, so no reason for a stop says how."""
+
+    def commit_now(self, records: Sequence[Record], texts: Iterable[str] = ()) -> None:
+        super().commit_now([_without_advice(it) if isinstance(it, Status) else it for it in records], texts)
+
+
+def _without_advice(status: Status) -> Status:
+    return status.model_copy(update={"reason": status.reason.replace(f" {EXTEND}", "")})
 
 
 class Rehearsal:
@@ -148,7 +159,7 @@ class Rehearsal:
                 node.measure(not was_open)
 
     def _record(self, opening: Opening) -> Recorder:
-        return Recorder(Journal.in_memory(opening), self.clock)
+        return _RehearsalRecorder(Journal.in_memory(opening), self.clock)
 
 
 @contextmanager
