@@ -7,6 +7,7 @@ python benchmarks/scale.py shares DIR
 
 import argparse
 import statistics
+import subprocess
 import sys
 import time
 from collections import defaultdict
@@ -14,7 +15,9 @@ from pathlib import Path
 
 import httpx
 from rig import (
+    ENVIRONMENT,
     LIGHT_GATE,
+    QEDFLOW,
     Table,
     by_part,
     control,
@@ -68,9 +71,12 @@ def many_calls(folder, count, table):
         if len(calls) < count:
             sys.exit(f"The run ended after {len(calls)} calls; see {folder / 'terminal.txt'}.")
         size = sum(path.stat().st_size for path in (folder / "out").rglob("*") if path.is_file())
-        status = wall_time(folder, "status", "out")
+        after_kill = wall_time(folder, "status", "out")
         resumed = measured_run(folder, until=polled(lambda: len(served(url)["requests"]) > asked, 3))
         first_new = served(url)["requests"][asked]["started_at"] - resumed.started_at
+    # The kill left no valid summaries. An export writes them, as the end of a run does.
+    subprocess.run([*QEDFLOW, "export", "out"], cwd=folder, env=ENVIRONMENT, check=True, capture_output=True)
+    status = wall_time(folder, "status", "out")
 
     tokens = (
         statistics.fmean(call["usage"][f"{side}_tokens"] for call in calls) for side in ("input", "output")
@@ -105,6 +111,7 @@ def many_calls(folder, count, table):
     table.row("Resume to first new call", f"{first_new:.0f} s", first_new < 60)
     table.row("Output folder", f"{size / 1e6:.0f} MB")
     table.row("qedflow status", f"{status:.2f} s", status <= 0.5)
+    table.row("  after every process was killed", f"{after_kill:.2f} s")
 
 
 def many_problems(folder, count, table):

@@ -111,6 +111,7 @@ def _write_run_files(view: "RunView") -> list[str]:
 
     from qedflow.reports.data.progress import progress
     from qedflow.reports.data.status import is_running
+    from qedflow.reports.data.summary_files import SummaryWriter
     from qedflow.reports.files import token_log
     from qedflow.reports.page.report import WHOLE, render_report
 
@@ -127,6 +128,7 @@ def _write_run_files(view: "RunView") -> list[str]:
             view.folder.files.write(path, text.encode())
         except (DiskFullError, OSError) as error:
             failures.append(f"{path.name} was not written: {error}")
+    SummaryWriter(view.folder, view.settings).write_idle(view)
     return failures
 
 

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 from console import served
 from obstacles import CASES, told
-from recorded import START, Recorded, answer
+from recorded import START, Recorded, answer, command
 from stopped_run import Stopped
 
 from qedflow.core.clock import SystemClock
@@ -82,6 +82,17 @@ def test_the_last_reports_leave_summaries_that_outlive_a_move(tmp_path):
     with without_journals(), served(tmp_path / "moved") as console:
         assert answer("status", tmp_path / "moved")["problems"] == problems
         assert "1 of 2 problems accepted" in console.get("/r/moved/").text
+
+
+@pytest.mark.slow
+def test_export_leaves_the_summaries_that_a_kill_did_not(tmp_path):
+    run = Stopped(tmp_path / "out")
+    forget(run)
+    assert command("export", run.root).code == 0
+    with without_journals():
+        shown = status(run)
+    forget(run)
+    assert shown == status(run)
 
 
 def grown(run):
