@@ -232,6 +232,7 @@ def resume(
     from qedflow.reports.data.view import RunView
 
     local, mirroring = local_output(folder, work, restart or (), must_exist=True)
+    local.refuse_rehearsal()
     started_at, view, restart = time.time(), RunView(local), restart or []
     # Below qedflow serve, QEDFLOW_CONFIG is the file for new runs, not a choice for this one.
     named = named_config(config, {} if PARENT_VARIABLE in os.environ else os.environ)

@@ -41,6 +41,17 @@ class OutputFolder:
         """For a folder with no ``state/`` of ours. Its records are in the user's cache."""
         return OwnFiles(other, user_cache() / "written", Authorship(self))
 
+    def holds_rehearsal(self) -> bool:
+        """The folder of a real run may have a file of the user's by that name."""
+        return self.rehearsal.exists() and self.manifest.exists() and self.read_manifest().simulated
+
+    def refuse_rehearsal(self) -> None:
+        """A model would be paid to build on simulated drafts."""
+        if self.holds_rehearsal():
+            raise InputError(
+                f"{self.root} holds a rehearsal, which cannot be continued. Start a run with another --out."
+            )
+
     def refuse_foreign_state(self) -> None:
         """Call it before the first write, which is the run's lock."""
         if not self._state_is_ours():
@@ -82,7 +93,6 @@ class OutputFolder:
 
     @property
     def rehearsal(self) -> Path:
-        """Only a rehearsal's folder has it."""
         return self.root / "rehearsal.json"
 
     @property

@@ -122,6 +122,7 @@ def _refuse_foreign_files(spec: RunSpec) -> None:
     """A new problem takes no name that a file of the user's has. This writes nothing, so it needs no lock."""
     folder, files = spec.folder, spec.folder.files
     folder.refuse_foreign_state()
+    folder.refuse_rehearsal()
     before = folder.read_manifest() if folder.manifest.exists() else None
     known = {listed.id for listed in before.problems} if before else set()
     paths = [] if before else [folder.results, folder.token_log, folder.progress, folder.report]

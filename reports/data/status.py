@@ -77,7 +77,7 @@ def run_status(view: RunSummary, now: float) -> RunStatus:
     deadline = view.manifest.deadline
     return RunStatus(
         folder=str(view.folder.root),
-        rehearsal=view.folder.rehearsal.exists(),
+        rehearsal=view.folder.holds_rehearsal(),
         state="running" if running else at_rest,
         running=running,
         supervisor_alive=supervisor is not None,

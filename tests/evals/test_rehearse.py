@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import get_args
 
 import pytest
+from recorded import Recorded, command
 from running import write_problems
 from typer.testing import CliRunner
 
@@ -172,6 +173,23 @@ def test_no_advice_is_given_that_cannot_be_followed():
     assert invoke("--deadline", "10m", "--solve-rate", 0, "--out", "out", *SMALL_NODE).exit_code == 0
     status = CliRunner().invoke(make_app(), ["status", "out"]).output
     assert status.startswith("A rehearsal. 0 of 2 accepted") and "resume" not in status
+
+
+@pytest.mark.slow
+def test_a_rehearsal_is_not_continued_with_a_model(monkeypatch):
+    assert invoke("--deadline", "10m", "--solve-rate", 0, "--out", "out", *SMALL_NODE).exit_code == 0
+    source = json.loads(Path("out/state/run.json").read_text())["input"]
+    monkeypatch.setenv("QEDFLOW_BASE_URL", "http://127.0.0.1:9/v1")
+    monkeypatch.setenv("QEDFLOW_MODEL", "m")
+    for words in (["resume", "out"], ["run", source, "--out", "out"]):
+        refused = command(*words, "--extend", "1h")
+        assert refused.code == 2 and "holds a rehearsal" in refused.err
+
+
+def test_a_file_of_the_users_does_not_make_a_run_a_rehearsal(tmp_path):
+    folder = Recorded(tmp_path / "out", "a").folder
+    folder.rehearsal.write_text("[]")
+    assert not folder.holds_rehearsal()
 
 
 def test_requests_beyond_the_slots_queue():
