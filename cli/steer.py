@@ -69,7 +69,11 @@ def reject(
 
 def _as_one_file(draft: Path) -> str:
     """A draft that cannot compile alone would be rewritten by a model, and so not be the person's text."""
+    import asyncio
+
+    from qedflow.core.config.settings import LatexSettings
     from qedflow.core.projects.source import read_source
+    from qedflow.tools.latex.compiler import PdfLatex, require_tex
 
     source = read_source(draft, _MOST_BYTES)
     packages = [name for name in source.shown if name.endswith((".sty", ".cls"))]
@@ -78,7 +82,14 @@ def _as_one_file(draft: Path) -> str:
             f"{draft} needs {', '.join(needed[:5])}, but an answer is one file. \\input your macros, "
             "list references in thebibliography, and draw figures in TikZ. Nothing was rejected yet."
         )
-    return source.whole()
+    require_tex()
+    tex = source.whole()
+    any_length = LatexSettings(max_pages=10_000)  # The run has its own limit.
+    typeset = asyncio.run(PdfLatex(any_length).check(tex))
+    if not typeset.shippable:
+        faults = "".join(f"\n  {finding}" for finding in typeset.findings if finding.blocking)
+        raise InputError(f"{draft} has faults as one file, so nothing was rejected yet:{faults}")
+    return tex
 
 
 @steer.command()

@@ -248,6 +248,25 @@ def test_a_draft_that_needs_other_files_is_refused_before_the_proof_is_withdrawn
     assert refused.code == 2 and f"needs {needed}" in refused.err and not run.view.instructions
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("preamble", "body", "fault"),
+    [
+        (r"\usepackage{listings}", r"\lstinputlisting{code/check.py}", "code/check.py"),
+        ("", r"So $x \in \Undefined$.", "Undefined"),
+        ("", r"By \cite{a}.", "'a' is undefined"),
+    ],
+)
+def test_a_draft_that_a_model_would_have_to_rewrite_is_refused(run, tmp_path, preamble, body, fault):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/check.py").write_text("print(1)")
+    draft = tmp_path / "draft.tex"
+    draft.write_text(rf"\documentclass{{article}}{preamble}\begin{{document}}{body}\end{{document}}")
+    refused = command("steer", "reject", run.root, "--problem", "done", "Wrong.", "--draft", draft)
+    assert refused.code == 2 and fault in refused.err and not run.view.instructions
+
+
+@pytest.mark.slow
 def test_a_draft_brings_its_macros_and_its_printed_references(run, tmp_path):
     listed = r"\begin{thebibliography}{1}\bibitem{a} Smith.\end{thebibliography}"
     (tmp_path / "macros.tex").write_text(r"\def\N{N}")
