@@ -19,8 +19,8 @@ _DEFINED = re.compile(
 _PICTURE = re.compile(
     r"\\begin\{(tikzpicture|tikzcd|xy|pspicture|algorithmic)\}.*?(?:\\end\{\1\}|\Z)", re.DOTALL
 )
-_REFERENCE = re.compile(r"\\(?:eq|auto|[cC])?ref\*?\{([^{}#\\]{1,200})\}")
-_LABEL = re.compile(r"\blabel(?:\[\w{1,20}\])?\s{0,9}[{=]\{?([^{},\]]{1,200})")
+_REFERENCE = re.compile(r"\\(?:eq|auto|([cC]))?ref\*?\{([^{}#\\]{1,200})\}")
+_LABEL = re.compile(r"\blabel(?:\[\w{1,20}\])?\s{0,9}(?:=?\{([^{}]{1,200})|=([^{},\]]{1,200}))")
 _NAME = re.compile(r"(?:\\(?:begin\{)?)([a-zA-Z@]+)")
 
 
@@ -54,8 +54,9 @@ def undefined_macros(text: str, packages: Iterable[str] = ()) -> list[str]:
 def undefined_labels(text: str) -> list[str]:
     """Those that the text refers to and does not hold, as in a lemma copied from a paper."""
     code = code_of(text)
-    labels = {name.strip() for name in _LABEL.findall(code)}
-    used = (name.strip() for names in _REFERENCE.findall(code) for name in names.split(","))
+    labels = {(braced or bare).strip() for braced, bare in _LABEL.findall(code)}
+    lists = (names.split(",") if takes_list else [names] for takes_list, names in _REFERENCE.findall(code))
+    used = (name.strip() for names in lists for name in names)
     return [name for name in dict.fromkeys(used) if name and name not in labels]
 
 

@@ -47,7 +47,7 @@ _REFUSED = re.compile(
 _LAYOUT = re.compile(r"\\(?:maketitle|noindent|(?:small|med|big)skip)(?![a-zA-Z]) *|\\emph\{([^{}$]*)\}")
 _THEOREM = r"(?:theorem|lemma|proposition|corollary|conjecture|claim|definition|problem|question)"
 _HEADING = re.compile(
-    rf"\\begin\{{({_THEOREM})\*?\}}(?:[ \t]*\[([^\[\]]*)\])?\s*(?:\\label\{{[^{{}}]*\}}\s*)?"
+    rf"\\begin\{{({_THEOREM})\*?\}}(?:[ \t]*\[([^\[\]]*)\])?\s*(?:\\label\{{([^{{}}]*)\}}\s*)?"
 )
 _ENDING = re.compile(rf"\\end\{{{_THEOREM}\*?\}}")
 
@@ -95,7 +95,10 @@ def statement(latex: str) -> Markup:
 
 
 def _heading(found: re.Match[str]) -> str:
-    return found[1].capitalize() + (f" ({found[2]}). " if found[2] else ". ")
+    """Nothing is numbered here, so a label that the text refers to stays."""
+    kind, title, label = found.groups()
+    cited = label and re.search(rf"ref\*?\{{(?:[^{{}}]{{0,200}},\s*)?{re.escape(label)}[,}}]", found.string)
+    return kind.capitalize() + (f" {{{label}}}" if cited else "") + (f" ({title}). " if title else ". ")
 
 
 def source(tex: str) -> Markup:

@@ -26,6 +26,8 @@ _SETUP = re.compile(
     r"(?:\[[^\[\]]{0,200}\]|\{[^{}]{0,200}\})+|\\makeat(?:letter|other)"
 )
 _COMMENT = re.compile(r"(\\.)|%[^\n]*(?:\n[ \t]*+(?!\n))?", re.DOTALL)
+_STATEMENT_COMMENT = re.compile(r"(\\.|(?<=\d)%(?=[ \t]*[^\s%]))|%[^\n]*(?:\n[ \t]*+(?!\n))?", re.DOTALL)
+"""A statement is never compiled, so its author may write "50% of"."""
 # The typesetter's commands that take arguments. LaTeX gives these all of a macro that stands for one.
 _TAKES_TWO = re.compile(
     r"\\(?:[cdt]?frac|[dt]?binom|overset|underset|stackrel|splitd?frac|cancelto|textcolor|sideset)"
@@ -125,7 +127,7 @@ def take_definitions(text: str) -> tuple[Macros, str]:
 
 def take_setup(latex: str) -> tuple[Macros, str]:
     """A statement's macros, and its text without comments or the usual lines of a macro file."""
-    macros, text = take_definitions(without_comments(latex))
+    macros, text = take_definitions(_STATEMENT_COMMENT.sub(lambda found: found[1] or "", latex))
     return macros, _SETUP.sub("", _OWN_PACKAGE.sub("", text))
 
 

@@ -435,3 +435,8 @@ def test_the_table_shows_the_statement_and_not_the_macro_file_before_it():
     macros = r"\usepackage{amsthm} \newtheorem{lemma}{Lemma} \newcommand{\R}{\mathbb{R}} % A note."
     write([{"id": "p", "latex": macros + "\nIs it so?"}])
     assert run_command("in.json").stdout.splitlines()[1].split()[3:] == ["Is", "it", "so?"]
+
+
+def test_the_table_keeps_a_percentage():
+    write([{"id": "p", "latex": "Are 50% even? % A note."}])
+    assert run_command("in.json").stdout.splitlines()[1].split()[3:] == ["Are", "50%", "even?"]

@@ -252,7 +252,7 @@ def test_a_reference_to_the_paper_that_a_lemma_came_from_is_named():
     text = (
         r"\newcommand{\see}[1]{\ref{#1}} \label{here} \begin{lemma}[label=option] % \ref{hidden}"
         "\n"
-        r"By \ref{thm:main}, \eqref{here}, \ref{option} and \cref{here, eq:3}."
+        r"\label{a,b} \ref{a,b} By \ref{thm:main}, \eqref{here}, \ref{option} and \cref{here, eq:3}."
     )
     (warning,) = read_problems(write({"p.tex": text}) / "p.tex").warnings
     assert "not in the statement: thm:main, eq:3. " in warning

@@ -70,6 +70,11 @@ def test_a_statement_reads_as_its_theorem_environments_would_print():
     assert statement(latex).striptags() == "Definition. A. Lemma (Key). $[0,1]$ is."
 
 
+def test_a_statement_keeps_a_percentage_and_a_label_that_it_refers_to():
+    latex = r"\begin{lemma}\label{a}X.\end{lemma}\begin{lemma}\label{b}50% are.\end{lemma} Prove \ref{b}."
+    assert statement(latex).striptags() == r"Lemma. X. Lemma {b}. 50% are. Prove \ref{b}."
+
+
 def ink(picture, row):
     """The number of dark pixels."""
     return sum(picture.crop((0, 60 * row, 400, 60 * row + 60)).convert("L").histogram()[:155])
