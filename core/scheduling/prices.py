@@ -1,5 +1,7 @@
 """List prices, and what tokens cost at them."""
 
+import time
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from pydantic import ConfigDict, NonNegativeFloat
@@ -24,7 +26,8 @@ class Prices(Frozen):
     listed_as: tuple[str, str] | None = None
     """The provider and model in genai-prices, which then prices each call by its length and hour too."""
 
-    def cost(self, usage: Usage) -> float | None:
+    def cost(self, usage: Usage, at: float | None = None) -> float | None:
+        """Now, unless ``at`` is given."""
         if usage.input_tokens is None or usage.output_tokens is None:
             return None
         # SGLang's K3 wire leaves stub tokens out of the prompt count, so hits can exceed it.
@@ -35,6 +38,7 @@ class Prices(Frozen):
         if self.listed_as and (
             listed := _listed_cost(
                 *self.listed_as,
+                at,
                 input_tokens=usage.input_tokens,
                 cache_read_tokens=cached,
                 cache_write_tokens=written,
@@ -52,10 +56,12 @@ class Prices(Frozen):
 
     @property
     def dearest(self) -> float:
-        """The most that a million tokens of any kind cost, at the rates for long prompts too."""
+        """The most that a million tokens of any kind cost, for long prompts and at peak hours too."""
+        at = _dearest_hour(*self.listed_as) if self.listed_as else None
 
         def cost(**tokens: int) -> float:
-            return self.cost(Usage.model_validate({"input_tokens": 10**6, "output_tokens": 0} | tokens)) or 0
+            usage = Usage.model_validate({"input_tokens": 10**6, "output_tokens": 0} | tokens)
+            return self.cost(usage, at) or 0
 
         written = cost(cache_write_tokens=10**6, hour_cache_write_tokens=10**6)
         output = round(cost(output_tokens=10**6) - cost(), 9)
@@ -82,13 +88,14 @@ def price_list_at(address: str) -> str | None:
 
 
 def look_up(price_list: str, model: str) -> tuple[Prices | None, int | None]:
-    """A model's prices for a short prompt, and its context window, as far as genai-prices knows them."""
+    """A model's prices for a short prompt at peak hours, and its context window, if genai-prices has them."""
+    at = _dearest_hour(price_list, model)
 
     def per_million(**tokens: int) -> float:
-        found = _listed_cost(price_list, model, **tokens)
+        found = _listed_cost(price_list, model, at, **tokens)
         return float(found.total_price * 1_000_000) if found else 0
 
-    entry = _listed_cost(price_list, model, output_tokens=1)
+    entry = _listed_cost(price_list, model, at, output_tokens=1)
     if entry is None:
         return None, None
     prices = Prices(
@@ -101,10 +108,22 @@ def look_up(price_list: str, model: str) -> tuple[Prices | None, int | None]:
     return prices, entry.model.context_window
 
 
-def _listed_cost(price_list: str, model: str, **tokens: int) -> "PriceCalculation | None":
+def _dearest_hour(price_list: str, model: str) -> float:
+    """Of the coming day, since a run that starts at a cheap hour goes on through the others."""
+
+    def cost(at: float) -> float:
+        found = _listed_cost(price_list, model, at, input_tokens=1, output_tokens=1)
+        return float(found.total_price) if found else 0
+
+    now = time.time()
+    return max((now + 3600 * hours for hours in range(24)), key=cost)
+
+
+def _listed_cost(price_list: str, model: str, at: float | None, **tokens: int) -> "PriceCalculation | None":
     import genai_prices  # It takes a moment to load, and most commands price nothing.
 
+    usage, moment = genai_prices.Usage(**tokens), datetime.fromtimestamp(at or time.time(), UTC)
     try:
-        return genai_prices.calc_price(genai_prices.Usage(**tokens), model, provider_id=price_list)
+        return genai_prices.calc_price(usage, model, provider_id=price_list, genai_request_timestamp=moment)
     except LookupError:
         return None

@@ -1,6 +1,8 @@
 """``PROVIDER:NAME``: what it fills in, what it leaves alone, and where keys may go."""
 
+from datetime import UTC, datetime
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -40,6 +42,14 @@ def test_the_flag_the_variable_and_the_file_mean_the_same():
     )
     assert endpoint.api_key.get_secret_value() == "anthropic-key"
     assert endpoint.context_tokens == 1_000_000
+
+
+@pytest.mark.parametrize(("hour", "charged"), [(2, 3.96), (12, 1.98)])
+def test_a_call_is_priced_at_its_hour_and_a_ceiling_at_the_dearest(hour, charged):
+    with patch("time.time", return_value=datetime(2026, 12, 1, hour, tzinfo=UTC).timestamp()):
+        prices = main({"DEEPSEEK_API_KEY": "key"}, None, "deepseek:deepseek-v4-pro").prices
+        assert prices.cost(Usage(input_tokens=0, output_tokens=10**6)) == pytest.approx(charged)
+        assert (prices.input, prices.output, prices.dearest) == pytest.approx((1.32, 3.96, 3.96))
 
 
 def test_a_name_beside_an_address_is_only_a_name():
