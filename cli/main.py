@@ -24,7 +24,6 @@ GROUPS = {
 }
 COMMANDS = tuple(name for names in GROUPS.values() for name in names)
 """Each is a function, or a group of commands, in the module of its name."""
-_MODULES = {"resume": "run"}
 _CONTEXTS = {"demo": {"allow_extra_args": True, "ignore_unknown_options": True}}
 
 
@@ -53,7 +52,7 @@ def make_app(commands: Iterable[str] = COMMANDS) -> typer.Typer:
     )
     app.callback()(_options)
     for name in commands:
-        command = getattr(importlib.import_module(f"qedflow.cli.{_MODULES.get(name, name)}"), name)
+        command = getattr(importlib.import_module(f"qedflow.cli.{name}"), name)
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:

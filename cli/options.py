@@ -14,6 +14,13 @@ if TYPE_CHECKING:
     from qedflow.core.context.sources import ContextSource
     from qedflow.core.problems.problem import Problem
 
+Extend = Annotated[str | None, typer.Option(help="Move the deadline by this much, such as 2h.")]
+Restart = Annotated[
+    list[str] | None, typer.Option(metavar="ID", help="Set this problem's journal aside. May repeat.")
+]
+Work = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The local folder of a run in S3. Default: in your cache.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 Config = Annotated[
     Path | None,

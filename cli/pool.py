@@ -13,6 +13,7 @@ from qedflow.cli.options import (
     Contest,
     Context,
     Deadline,
+    Extend,
     IdKey,
     Json,
     Model,
@@ -28,7 +29,7 @@ from qedflow.cli.options import (
     overrides,
     reading,
 )
-from qedflow.cli.run import Extend, read_spec
+from qedflow.cli.run import read_spec
 from qedflow.core.errors import ConfigError, InputError
 from qedflow.flows.alerts.refusals import alerting_refusal
 
@@ -88,7 +89,7 @@ def run(
     from qedflow.cli.terminal import TerminalWatcher, make_console, print_results, say
     from qedflow.core.journal.records import Phase
     from qedflow.core.output.scratch import scratch_folder
-    from qedflow.flows.backends.pool.backend import run_on_pool
+    from qedflow.flows.backends.pool.coordinator import run_on_pool
 
     flags = overrides(
         preset, model, referee, deadline=deadline, strategy=strategy, offline=offline, contest=contest

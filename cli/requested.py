@@ -6,7 +6,8 @@ import sys
 
 import typer
 
-from qedflow.cli.run import resume, run
+from qedflow.cli.resume import resume
+from qedflow.cli.run import run
 from qedflow.cli.terminal import make_console, say
 from qedflow.core.errors import QedflowError, UsageError
 from qedflow.flows.console.launch import REQUESTED_VARIABLE

@@ -20,7 +20,7 @@ from qedflow.flows.alerts.alerter import Alerter
 from qedflow.flows.alerts.events import Ending, calls_of
 from qedflow.flows.alerts.on_end import missing_program, working_folder
 from qedflow.flows.run.opening import RunSpec
-from qedflow.flows.run.run import probe_endpoints
+from qedflow.flows.run.probing import probe_endpoints
 from qedflow.flows.run.series import Series, SeriesTimings
 from qedflow.flows.strategies.registry import require_strategy
 from qedflow.reports.data.view import RunView

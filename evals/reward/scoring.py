@@ -23,7 +23,8 @@ from qedflow.evals.reward.guards import GuardedError, proof_in
 from qedflow.evals.reward.judging import check_in_lean, harshest, read_answer, read_by_judges
 from qedflow.evals.reward.reading import statement_in
 from qedflow.evals.reward.rollouts import GUARDED, Reward, Rollout
-from qedflow.flows.run.run import Run, probe_endpoints, refuse_mixing
+from qedflow.flows.run.probing import probe_endpoints, refuse_mixing
+from qedflow.flows.run.run import Run
 from qedflow.prompts.library import Prompts
 from qedflow.reports.data.tokens import token_row
 from qedflow.serving.client.preflight import fatal_fault, probe_replicas

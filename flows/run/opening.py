@@ -3,7 +3,6 @@
 It imports nothing slow, so that every problem has a blank on disk within a moment of the start.
 """
 
-import hashlib
 import logging
 import os
 import shlex
@@ -22,16 +21,15 @@ from qedflow.core.durations import format_duration
 from qedflow.core.errors import InputError, JournalError
 from qedflow.core.frozen import sha256
 from qedflow.core.journal.database import Journal
-from qedflow.core.journal.records import Opening, Phase
-from qedflow.core.output.blank import blank_answer, blank_pdf, is_blank
+from qedflow.core.journal.records import Opening
 from qedflow.core.output.files import make_folder, share_in_container, writing_to
 from qedflow.core.output.folder import OutputFolder
 from qedflow.core.output.manifest import LATEST_END_VARIABLE, ListedProblem, Manifest, Variable
-from qedflow.core.output.results import Answer, Entry
 from qedflow.core.problems.problem import Problem
 from qedflow.core.steering.inbox import FolderInbox
 from qedflow.core.steering.instructions import Instruction
 from qedflow.core.steering.statements import added_problems, as_replaced, replacements, statement_digest
+from qedflow.flows.run.blanks import holds_work, write_blanks
 
 log = logging.getLogger(__name__)
 
@@ -217,47 +215,6 @@ def start_journals(spec: RunSpec, problems: Sequence[Problem], manifest: Manifes
             Journal.create(journal, Opening(problem=problem, strategy=spec.settings.run.strategy, at=now))
     remember_start(manifest, spec.settings, spec.own_config, resumed=spec.resumed_run is not None)
     folder.write_manifest(manifest)
-
-
-def holds_work(path: Path) -> bool:
-    """The file exists and is not one of our blanks."""
-    try:
-        return not is_blank(path)
-    except FileNotFoundError:
-        return False
-
-
-def write_blanks(folder: OutputFolder, problems: Sequence[Problem], *, simulated: bool = False) -> None:
-    """Never over an answer. A problem whose answer is there but unlisted gets its entry at its export."""
-    listed = {entry.id: entry for entry in folder.read_results().problems}
-    entries, files = [], folder.files
-    for problem in problems:
-        path, entry = folder.answer(problem.stem, problem.language), listed.get(problem.id)
-        if entry is not None and path.exists() and (entry.simulated or not simulated):
-            continue
-        if not holds_work(path):
-            # Not synced: a blank lost to a power cut is written again, and a thousand syncs are slow.
-            blank = blank_answer(problem.id, problem.language, simulated=simulated)
-            files.write(path, blank.encode(), durable=False)
-            if not problem.in_lean:
-                pdf = blank_pdf(problem.id, simulated=simulated)
-                files.write(folder.pdf(problem.stem), pdf, durable=False)
-        elif entry is not None:
-            continue
-        unverified = holds_work(path)
-        entries.append(
-            Entry(
-                id=problem.id,
-                file=path.name,
-                state=Phase.PENDING,
-                answer=Answer.DRAFT if unverified else Answer.BLANK,
-                reason="Not started.",
-                sha256=hashlib.sha256(path.read_bytes()).hexdigest(),
-                pages=None if unverified or problem.in_lean else 1,
-                simulated=simulated,
-            )
-        )
-    folder.update_results(entries)
 
 
 def with_settled_stems(problems: Sequence[Problem], before: Manifest | None) -> list[Problem]:

@@ -12,7 +12,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
-from qedflow.core.chat import Outcome
 from qedflow.core.clock import Clock, SystemClock
 from qedflow.core.config.settings import Settings
 from qedflow.core.errors import ConfigError, DiskFullError, InputError
@@ -40,6 +39,7 @@ from qedflow.flows.run.context import describe, gather_context, give_context
 from qedflow.flows.run.drawing import ReportPages
 from qedflow.flows.run.notices import announce, steered_budget_notices, with_gate_notices
 from qedflow.flows.run.opening import ClaimedFolder, start_journals
+from qedflow.flows.run.probing import probe_endpoints, refuse_mixing
 from qedflow.flows.run.queue import ProblemQueue
 from qedflow.flows.run.stops import DEADLINE
 from qedflow.flows.steering.following import RunSteering, has_more_to_do
@@ -49,7 +49,7 @@ from qedflow.reports.data.tokens import token_row
 from qedflow.reports.data.view import ProblemView, RunView
 from qedflow.reports.files import ReportFiles
 from qedflow.serving.client.live_settings import LiveSettings
-from qedflow.serving.client.preflight import Probe, fatal_fault, probe_replicas
+from qedflow.serving.client.preflight import Probe, fatal_fault
 from qedflow.serving.transport.http import HttpTransport
 from qedflow.tasks.desk import Desk, PlainExecutor
 from qedflow.tasks.export import Exporter
@@ -380,30 +380,6 @@ class Run(AsyncExitStack):
             except OSError as error:
                 log.info("Could not refresh the reports: %s", error)
             await self.clock.sleep(0.5)
-
-
-async def probe_endpoints(settings: Settings) -> list[Probe]:
-    async with aclosing(HttpTransport(settings.timeouts, SystemClock())) as transport:
-        return await probe_replicas(settings, transport) if settings.endpoints else []
-
-
-def refuse_mixing(
-    place: object, earlier: Iterable[Attempt], probes: Sequence[Probe], label: bool | None
-) -> None:
-    """A run never turns from simulated to real, or back. One simulated endpoint makes it all simulated.
-
-    ``label`` is whether it is known to be simulated, which spares reading its journals.
-    """
-    simulated = any(probe.info.simulated for probe in probes)
-    if simulated == label or all(probe.fault for probe in probes):
-        return
-    kinds = {attempt.simulated for attempt in earlier if attempt.outcome is Outcome.OK}
-    if kinds and any(kinds) != simulated:
-        was, now = ("real", "simulated") if simulated else ("simulated", "real")
-        raise InputError(
-            f"{place} holds a {was} run, and this endpoint is {now}. To go on would mix real and simulated "
-            "replies. Choose another --out."
-        )
 
 
 def _is_concluded(problem: ProblemView, settings: Settings) -> bool:

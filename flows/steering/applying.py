@@ -23,7 +23,8 @@ from qedflow.core.problems.problem import Problem
 from qedflow.core.steering.instructions import Instruction, Verb
 from qedflow.core.steering.statements import replacements
 from qedflow.flows.problem.steering import take_instructions
-from qedflow.flows.run.opening import with_settled_stems, write_blanks
+from qedflow.flows.run.blanks import write_blanks
+from qedflow.flows.run.opening import with_settled_stems
 from qedflow.reports.data.view import ProblemView, RunView
 
 log = logging.getLogger(__name__)

@@ -22,7 +22,7 @@ DRAFTS = ["drafts/a.tex", "drafts/a.findings.txt", "drafts/partial/a.tex"]
 @pytest.fixture(autouse=True)
 def own_cache_and_signals(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-    monkeypatch.setattr("qedflow.cli.run.signal.signal", lambda *_: None)
+    monkeypatch.setattr("qedflow.cli.starting.signal.signal", lambda *_: None)
 
 
 @pytest.fixture

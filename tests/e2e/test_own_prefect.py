@@ -17,7 +17,7 @@ from simulation import Simulator
 from qedflow.core.clock import Deadline
 from qedflow.core.config.settings import Settings
 from qedflow.core.output.folder import OutputFolder
-from qedflow.flows.backends.pool.backend import pool_deployment
+from qedflow.flows.backends.pool.coordinator import pool_deployment
 from qedflow.flows.backends.prefect import PrefectBackend
 from qedflow.flows.prefect.api import PrefectApi, PrefectRateLimitError
 from qedflow.flows.prefect.deployments import remove_deployments

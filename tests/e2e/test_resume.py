@@ -251,8 +251,9 @@ def start(monkeypatch):
         assert not CliRunner().invoke(make_app(), arguments, env=env, catch_exceptions=False).exit_code
         return orders[-1]
 
-    monkeypatch.setattr("qedflow.cli.run._carry_out", open_only)
-    monkeypatch.setattr("qedflow.cli.run._EarlySignals", lambda contest: None)
+    for command in ("run", "resume"):
+        monkeypatch.setattr(f"qedflow.cli.{command}.carry_out", open_only)
+        monkeypatch.setattr(f"qedflow.cli.{command}.EarlySignals", lambda contest: None)
     return start
 
 

@@ -11,7 +11,7 @@ from recorded import START, Recorded
 from qedflow.core.journal.records import Status, Stop
 from qedflow.core.problems.problem import Problem
 from qedflow.flows.backends.pool.backend import PoolBackend
-from qedflow.flows.run.opening import write_blanks
+from qedflow.flows.run.blanks import write_blanks
 from qedflow.flows.run.queue import KEEPS_DYING
 from qedflow.infra.pool.leases import Holder
 from qedflow.infra.s3.bucket import S3OutageError

@@ -23,7 +23,7 @@ from qedflow.core.output.manifest import Manifest
 from qedflow.core.problems.problem import Problem
 from qedflow.core.scheduling.budget import Limit, Spend
 from qedflow.core.scheduling.slots import Claim
-from qedflow.flows.backends.pool.backend import renew_context
+from qedflow.flows.backends.pool.coordinator import renew_context
 from qedflow.flows.backends.pool.journal import LeasedJournal, LeaseLostError
 from qedflow.flows.backends.pool.worker import PausingTransport, with_own_keys
 from qedflow.infra.pool.broker import PoolBroker

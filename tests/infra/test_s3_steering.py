@@ -23,7 +23,7 @@ from qedflow.core.errors import JournalError
 from qedflow.core.output.folder import OutputFolder
 from qedflow.core.problems.problem import Problem
 from qedflow.core.steering.instructions import Instruction
-from qedflow.flows.backends.pool.backend import run_on_pool
+from qedflow.flows.backends.pool.coordinator import run_on_pool
 from qedflow.flows.prefect.api import Shown
 from qedflow.infra.s3.bucket import Bucket, S3Location
 from qedflow.infra.s3.inbox import S3Inbox

@@ -12,7 +12,8 @@ from qedflow.core.gate.checks import Ruling
 from qedflow.core.journal.records import Status, Stop
 from qedflow.core.output.results import Entry
 from qedflow.core.search.drafts import Draft
-from qedflow.flows.run.opening import RunSpec, claim_folder, write_blanks
+from qedflow.flows.run.blanks import write_blanks
+from qedflow.flows.run.opening import RunSpec, claim_folder
 from qedflow.reports.data.view import RunView
 
 PROOF = "\\documentclass{article}\\begin{document}It is so.\\end{document}"

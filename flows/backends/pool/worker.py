@@ -33,7 +33,7 @@ from qedflow.flows.problem.process import halting_on_sigterm
 from qedflow.flows.problem.screening import screened_once
 from qedflow.flows.problem.wiring import real_desks
 from qedflow.flows.problem.work import work_for_share
-from qedflow.flows.run.run import probe_endpoints, refuse_mixing
+from qedflow.flows.run.probing import probe_endpoints, refuse_mixing
 from qedflow.infra.pool.broker import PoolBroker
 from qedflow.infra.pool.leases import Database, DatabaseUnavailableError, Lease
 from qedflow.infra.pool.settings import published_settings
