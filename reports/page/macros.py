@@ -25,8 +25,9 @@ _SETUP = re.compile(
     r"\\(?:documentclass|usepackage|usetikzlibrary|newtheorem|theoremstyle|numberwithin)\*?"
     r"(?:\[[^\[\]]{0,200}\]|\{[^{}]{0,200}\})+|\\makeat(?:letter|other)"
 )
-_COMMENT = re.compile(r"(\\.)|%[^\n]*(?:\n[ \t]*+(?!\n))?", re.DOTALL)
-_STATEMENT_COMMENT = re.compile(r"(\\.|(?<=\d)%(?=[ \t]*[^\s%]))|%[^\n]*(?:\n[ \t]*+(?!\n))?", re.DOTALL)
+_TO_LINE_END = r"%[^\n]*(?:\n[ \t]*+(?!\n))?"
+_COMMENT = re.compile(r"(\\.)|" + _TO_LINE_END, re.DOTALL)
+_STATEMENT_COMMENT = re.compile(r"(\\.|(?<=\d)%(?=[ \t]*[^\s%]))|" + _TO_LINE_END, re.DOTALL)
 """A statement is never compiled, so its author may write "50% of"."""
 # The typesetter's commands that take arguments. LaTeX gives these all of a macro that stands for one.
 _TAKES_TWO = re.compile(
