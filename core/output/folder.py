@@ -46,7 +46,7 @@ class OutputFolder:
         return self.rehearsal.exists() and self.manifest.exists() and self.read_manifest().simulated
 
     def refuse_rehearsal(self) -> None:
-        """A model would be paid to build on simulated drafts."""
+        """A run would take its virtual clock and simulated results for its own."""
         if self.holds_rehearsal():
             raise InputError(
                 f"{self.root} holds a rehearsal, which cannot be continued. Start a run with another --out."
